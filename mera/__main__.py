@@ -1,0 +1,3 @@
+from mera.cli.main import main
+
+main()

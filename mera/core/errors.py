@@ -1,0 +1,23 @@
+"""Errors meant for the user. Each message gives the value, the rule and the next step."""
+
+
+class MeraError(Exception):
+    """The work failed."""
+
+    exit_code = 1
+
+
+class InputError(MeraError):
+    """The input or the call is wrong."""
+
+    exit_code = 2
+
+
+class BrokenStateError(MeraError):
+    """A state is not what the gate judged, or cannot be loaded, so it must not answer."""
+
+
+def brief(error: BaseException) -> str:
+    """A library's error on one line, to quote in ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,24 @@
+"""How long stages tell whoever is watching where they are."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+Watcher = Callable[[str, float, str], None]
+"""Takes the stage's name, the share of it that is done, and a short detail."""
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+def report(stage: str, done: float, detail: str = "") -> None:
+    if watcher := _watcher.get():
+        watcher(stage, done, detail)
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)

@@ -1,0 +1,56 @@
+"""JSON values: parsing, comparing and hashing them the same way everywhere."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+Json = dict[str, Any]
+
+
+def dumps(value: Any) -> str:
+    return orjson.dumps(value).decode()
+
+
+def parse_container(text: str) -> Json | list[Any] | None:
+    """The object or array that the text spells, if it spells one."""
+    if text.lstrip()[:1] not in ("{", "["):
+        return None
+    try:
+        value: Json | list[Any] = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return None
+    return value
+
+
+def same(a: Any, b: Any) -> bool:
+    """JSON equality: key order is ignored and 1 is 1.0, but true is not 1 as it is in Python."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same, a, b))
+    return isinstance(a, bool) == isinstance(b, bool) and bool(a == b)
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each scalar with its dotted path. The items of a list share the list's path."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from leaves(item, f"{path}.{key}" if path else key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from leaves(item, path)
+    else:
+        yield path, value
+
+
+def digest(value: Any) -> str:
+    """A 128-bit name for a JSON value. Stored ids are made of these, so it can never change."""
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

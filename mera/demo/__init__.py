@@ -1,0 +1,1 @@
+"""A small help desk, and synthetic traffic from its scripted agent."""

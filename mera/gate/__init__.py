@@ -1,0 +1,1 @@
+"""Replay, and the decision to admit a state."""

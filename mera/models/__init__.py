@@ -1,0 +1,1 @@
+"""The student: how it is prompted, loaded and run."""

@@ -1,0 +1,99 @@
+"""Load the student's weights, and run them over a prefix tree."""
+
+import ctypes
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from mera.core.errors import BrokenStateError, InputError, brief
+from mera.models.tree import PrefixTree, attention_bias
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+def best_device() -> tuple[torch.device, torch.dtype]:
+    if torch.cuda.is_available():
+        return torch.device("cuda"), torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float32
+    return torch.device("cpu"), torch.float32
+
+
+def backend_name() -> str:
+    device, dtype = best_device()
+    return f"{device.type}/{str(dtype).removeprefix('torch.')}"
+
+
+def load_base(folder: Path) -> Any:
+    _keep_freed_memory()
+    device, dtype = best_device()
+    try:
+        model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        if info["missing_keys"]:
+            raise ValueError(f"{len(info['missing_keys'])} weights are missing")
+    except Exception as error:
+        raise InputError(
+            f"The student in {folder} can't be loaded as a causal model: {brief(error)}. Change student.model."
+        ) from error
+    return model.to(device).eval()  # type: ignore[arg-type]
+
+
+def merge_adapter(model: Any, folder: Path) -> Any:
+    """PEFT only warns when an adapter's weights don't match, and then runs the bare model. This refuses."""
+    try:
+        weights = load_file(folder / ADAPTER_FILES[1])
+        adapted: Any = get_peft_model(model, LoraConfig.from_pretrained(str(folder)))
+        expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        if unmatched := expected.keys() ^ weights.keys():
+            raise ValueError(f"{len(unmatched)} tensors have no counterpart, such as {min(unmatched)}")
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise ValueError("some are not finite numbers")
+        set_peft_model_state_dict(adapted, weights)
+        return adapted.merge_and_unload().eval()
+    except Exception as error:
+        raise BrokenStateError(f"The adapter's weights don't load: {brief(error)}.") from error
+
+
+def tree_forward(model: Any, tree: PrefixTree, nodes: list[int], *, use_cache: bool = False) -> Any:
+    """The model's output, with logits at `nodes` alone."""
+    device = model.device
+    return model(
+        input_ids=torch.tensor([tree.tokens], device=device),
+        position_ids=torch.tensor([tree.depths], device=device),
+        attention_mask=attention_bias(tree.visibility().to(device), model.dtype),
+        logits_to_keep=torch.tensor(nodes, device=device),
+        use_cache=use_cache,
+    )
+
+
+@torch.no_grad()
+def supports_trees(model: Any) -> bool:
+    """Whether a tree gives this architecture the same logits as plain rows. If not, it runs row by row."""
+    config = model.config.get_text_config()
+    layers = set(getattr(config, "layer_types", None) or ())
+    # A window would need a mask of its own, and a short probe can't show that.
+    windowed = layers - {"full_attention"} if layers else getattr(config, "sliding_window", None)
+    if windowed or "logits_to_keep" not in inspect.signature(model.forward).parameters:
+        return False
+    tree = PrefixTree()
+    tree.add([5, 6, 7, 8, 9, 10, 11])
+    branch = [5, 6, 12, 13]
+    try:
+        packed = tree_forward(model, tree, tree.add(branch)).logits.float()
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return False
+    plain = model(input_ids=torch.tensor([branch], device=model.device)).logits.float()
+    tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
+    return bool(packed.shape == plain.shape and (packed - plain).norm() <= tolerance * plain.norm())
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor's pages to the kernel, and the next step faults them all in again."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)

@@ -1,0 +1,92 @@
+"""Which model the student is, pinned so that a state always runs on the weights that were judged."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from pydantic import Field
+
+from mera.core.errors import BrokenStateError, InputError, brief
+from mera.core.stored import Record
+from mera.core.values import digest, file_digest
+
+CPU_STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_STUDENT = "Qwen/Qwen3-1.7B"
+_MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt")
+
+
+class Limits(Record, frozen=True):
+    prompt_tokens: int
+    answer_tokens: int
+
+
+class StudentSettings(Record, frozen=True):
+    model: str = Field(
+        CPU_STUDENT, min_length=1, description="A Hugging Face causal model with a chat template, or a local folder."
+    )
+    revision: str = Field("main", description="The model's branch, tag or commit. A state pins the commit.")
+    max_prompt_tokens: int = Field(1536, ge=16, description="Longer prompts go to the teacher.")
+    max_answer_tokens: int = Field(192, ge=4, description="An answer that runs longer is dropped.")
+
+    def limits(self, context_tokens: int) -> Limits:
+        """The settings, brought within what the model can hold."""
+        answer = min(self.max_answer_tokens, context_tokens // 2)
+        return Limits(prompt_tokens=min(self.max_prompt_tokens, context_tokens - answer), answer_tokens=answer)
+
+
+class BaseModelRef(Record, frozen=True):
+    name: str
+    revision: str
+    """A commit on the Hub, or a hash of a local folder's files. Either covers the tokenizer."""
+    local: bool = False
+
+    def folder(self) -> Path:
+        """Where the pinned files are, downloading them if need be."""
+        if not self.local:
+            return _download(self.name, self.revision)
+        if _folder_digest(Path(self.name)) != self.revision:
+            raise BrokenStateError(
+                f"The model in {self.name} has changed or gone since this state was judged. "
+                "Restore it, or run `mera cycle` again."
+            )
+        return Path(self.name)
+
+
+def pin_student(settings: StudentSettings, root: Path) -> BaseModelRef:
+    """Find the student's files. A relative folder is taken from `root`."""
+    local = root / Path(settings.model).expanduser()
+    if not local.is_dir() and settings.model.startswith(("/", ".", "~")):
+        raise InputError(f"The student's folder {local} does not exist. Correct student.model in mera.toml.")
+    folder = local.resolve() if local.is_dir() else _download(settings.model, settings.revision)
+    if not (folder / "config.json").exists() or not any(folder.glob("*.safetensors")):
+        raise InputError(
+            f"The student {settings.model} lacks config.json or safetensors weights. "
+            "Set student.model to a model that transformers' `save_pretrained` wrote."
+        )
+    if local.is_dir():
+        return BaseModelRef(name=str(folder), revision=_folder_digest(folder), local=True)
+    return BaseModelRef(name=settings.model, revision=folder.name)
+
+
+def default_student() -> str:
+    # Asking the driver spares `mera init` the import of torch.
+    if not (program := shutil.which("nvidia-smi")):
+        return CPU_STUDENT
+    listing = subprocess.run([program, "-L"], capture_output=True, text=True, check=False)
+    return GPU_STUDENT if listing.returncode == 0 and "GPU" in listing.stdout else CPU_STUDENT
+
+
+def _download(name: str, revision: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[*_MODEL_FILES], ignore_patterns="*/*"))
+    except Exception as error:  # The client raises its own, httpx's and the system's errors.
+        raise InputError(
+            f"The student model {name!r} can't be found: it is no local folder, and Hugging Face gave "
+            f"“{brief(error)}”. Correct student.model in mera.toml, or set HF_TOKEN if the model is gated."
+        ) from error
+
+
+def _folder_digest(folder: Path) -> str:
+    return digest({path.name: file_digest(path) for pattern in _MODEL_FILES for path in folder.glob(pattern)})

@@ -1,0 +1,1 @@
+"""Candidates in MLflow, and which of them is live."""

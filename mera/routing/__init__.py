@@ -1,0 +1,1 @@
+"""Which calls the student tries, and how sure it must be."""

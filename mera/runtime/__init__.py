@@ -1,0 +1,1 @@
+"""A state, and the cascade that answers with it."""

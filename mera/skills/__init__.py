@@ -1,0 +1,1 @@
+"""The SkillBook: what the student is told about each signature."""

@@ -1,0 +1,1 @@
+"""From log files to the lake: slices, tapes, signatures and splits."""

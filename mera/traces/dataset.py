@@ -1,0 +1,114 @@
+"""What a cycle reads from a snapshot: each split's slices, less those that are no evidence."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from mera.core.chat import Reply, Request
+from mera.core.slices import Slice, Split, Usage
+from mera.core.values import digest
+from mera.traces.calls import gist
+from mera.traces.ingest import Rejected, link_of, read_sources
+from mera.traces.lake import Snapshot
+from mera.traces.signatures import Signature
+from mera.traces.sources import Source
+from mera.traces.splits import HELD_OUT
+from mera.traces.sql import connect
+from mera.traces.tapes import assign_tapes
+from mera.traces.templates import SETTLED_TAPES
+
+_ORDERED = "SELECT *, row_number() OVER (ORDER BY coalesce(timestamp, ingested_at), position) AS place FROM slices"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    snapshot: str
+    signatures: dict[str, Signature]
+    splits: dict[Split, list[Slice]]
+    """Newest tape first, with a tape's slices together and in order."""
+    seen_in_train: int
+    """Held-out slices left out because training has the same request."""
+    superseded: int
+    """Held-out slices left out because their prompt has since been edited."""
+
+
+def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
+    """Each split holds its most recent whole tapes, up to about `max_slices`."""
+    with connect(snapshot) as db:
+        records = db.sql("SELECT id, record FROM _signatures").fetchall()
+        signatures = {id: Signature.model_validate_json(record) for id, record in records}
+        db.execute(f"CREATE TABLE places AS SELECT id, tape_id, split, signature, place FROM ({_ORDERED})")
+        retired = _retired(db)
+        train = _recent(db, "train", max_slices["train"], [])
+        trained_on = {_request_key(slice) for slice in train}
+        splits: dict[Split, list[Slice]] = {"train": train}
+        seen = 0
+        for split in HELD_OUT:
+            recent = _recent(db, split, max_slices[split], retired)
+            splits[split] = [slice for slice in recent if _request_key(slice) not in trained_on]
+            seen += len(recent) - len(splits[split])
+        count = "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
+        ((superseded,),) = db.execute(count, [retired]).fetchall()
+    return Dataset(snapshot.manifest.id, signatures, splits, seen, superseded)
+
+
+def _retired(db: Any) -> list[str]:
+    """Signatures whose traffic stopped when an edit of them took over."""
+    rows = db.execute(
+        """
+        WITH spans AS (
+            SELECT signature AS id, count(DISTINCT tape_id) AS tapes, median(place) AS middle, max(place) AS until
+            FROM places GROUP BY signature
+        )
+        SELECT DISTINCT old.id FROM signatures JOIN spans new USING (id) JOIN spans old ON old.id = predecessor
+        WHERE new.tapes >= ? AND old.until < new.middle
+        """,
+        [SETTLED_TAPES],
+    ).fetchall()
+    return [id for (id,) in rows]
+
+
+def _recent(db: Any, split: Split, limit: int, without: Sequence[str]) -> list[Slice]:
+    rows = db.execute(
+        """
+        WITH ranked AS (
+            SELECT id, place, max(place) OVER (PARTITION BY tape_id) AS newest FROM places
+            WHERE split = ? AND NOT list_contains(?::VARCHAR[], signature)
+        ), chosen AS (SELECT * FROM ranked QUALIFY rank() OVER (ORDER BY newest DESC) <= ?)
+        SELECT id, tape_id, signature, request, output,
+               input_tokens, output_tokens, cached_tokens, usage_estimated, defect
+        FROM chosen JOIN slices USING (id) WHERE served_by = 'teacher' ORDER BY newest DESC, place
+        """,
+        [split, list(without), limit],
+    )
+    slices: list[Slice] = []
+    tool_lists: dict[str, Any] = {}
+    while batch := rows.fetchmany(1000):
+        for id, tape_id, signature, request, output, *usage, defect in batch:
+            body = orjson.loads(request)
+            if "tools" in body:  # Most of a request's memory, and the same throughout a signature.
+                body["tools"] = tool_lists.setdefault(signature, body["tools"])
+            reply = Reply.from_message(orjson.loads(output))
+            slices.append(Slice(id, tape_id, signature, Request(body), reply, Usage(*usage), defect))
+    return slices
+
+
+def _request_key(slice: Slice) -> str:
+    messages = slice.request.conversation
+    return digest([slice.signature, slice.request.instructions, [gist(message) for message in messages]])
+
+
+def read_slices(sources: Sequence[Source]) -> tuple[list[Slice], list[Rejected]]:
+    """Slices straight from files, stored nowhere. They have tapes, but no signature yet."""
+    items = list(read_sources(sources))
+    calls = {item[1].id: item[1] for item in items if not isinstance(item, Rejected)}
+    links = [link_of(call) for call in calls.values()]
+    assign_tapes([], links)
+    slices = [
+        Slice(c.id, str(link.tape_id), "", c.request, Reply.from_message(c.output), c.usage_or_estimate(), c.defect)
+        for c, link in zip(calls.values(), links, strict=True)
+    ]
+    return slices, [item for item in items if isinstance(item, Rejected)]

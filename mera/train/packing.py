@@ -1,0 +1,71 @@
+"""Examples into steps, and a step's loss with no padding and each shared prefix computed once."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from mera.models.network import tree_forward
+from mera.models.tree import PrefixTree
+
+
+@dataclass(frozen=True)
+class Example:
+    """The loss covers `answer`, which ends with its terminator. Tool output is only ever in `prompt`."""
+
+    tape_id: str
+    prompt: list[int]
+    answer: list[int]
+
+    @property
+    def inputs(self) -> list[int]:
+        return self.prompt + self.answer[:-1]
+
+
+def shuffled_steps(examples: Sequence[Example], batch_size: int, rng: random.Random) -> Iterator[list[Example]]:
+    """One epoch. A tape's calls go together because each one's prompt extends the last one's."""
+    tapes: dict[str, list[Example]] = defaultdict(list)
+    for example in examples:
+        tapes[example.tape_id].append(example)
+    runs = [tape[i : i + batch_size] for tape in tapes.values() for i in range(0, len(tape), batch_size)]
+    rng.shuffle(runs)
+    step: list[Example] = []
+    for run in runs:
+        step += run
+        if len(step) >= batch_size:
+            yield step
+            step = []
+    if step:
+        yield step
+
+
+def rows_of(step: Sequence[Example], max_nodes: int) -> Iterator[list[Example]]:
+    """Split a step so that each part's tree fits in memory. An example is never cut."""
+    tree, row = PrefixTree(), list[Example]()
+    for example in sorted(step, key=lambda example: example.prompt):
+        if row and len(tree) + tree.growth(example.inputs) > max_nodes:
+            yield row
+            tree, row = PrefixTree(), []
+        tree.add(example.inputs)
+        row.append(example)
+    yield row
+
+
+def packed_loss(model: Any, examples: Sequence[Example]) -> torch.Tensor:
+    """Summed over the answers' tokens. Logits are computed only where there is a loss."""
+    tree = PrefixTree()
+    nodes = [node for e in examples for node in tree.add(e.inputs)[len(e.prompt) - 1 :]]
+    logits = tree_forward(model, tree, nodes).logits[0]
+    targets = torch.tensor([token for e in examples for token in e.answer], device=logits.device)
+    return cross_entropy(logits.float(), targets, reduction="sum")
+
+
+def plain_loss(model: Any, example: Example) -> torch.Tensor:
+    """The same loss from an ordinary row, for architectures that can't run a tree."""
+    inputs = torch.tensor([example.inputs], device=model.device)
+    logits = model(input_ids=inputs, use_cache=False).logits[0, len(example.prompt) - 1 :]
+    return cross_entropy(logits.float(), torch.tensor(example.answer, device=model.device), reduction="sum")

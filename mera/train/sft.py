@@ -1,0 +1,99 @@
+"""LoRA supervised fine-tuning against a clock."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+
+from mera.core.stored import Record
+from mera.models.network import backend_name, load_base, supports_trees
+from mera.train.packing import Example, packed_loss, plain_loss, rows_of, shuffled_steps
+from mera.train.settings import TrainSettings
+
+_ROW_NODES = {"cpu": 1024, "cuda": 4096}
+_WARM_UP = 0.03
+_SAVE_SECONDS = 2.0
+
+
+class Training(Record, frozen=True):
+    """How far training has got."""
+
+    done: float
+    steps: int
+    examples: int
+    loss: float
+    """Per answer token, averaged over recent steps."""
+    seconds: float
+    backend: str
+    packed: bool
+
+
+def train_adapter(
+    base: Path,
+    examples: Sequence[Example],
+    settings: TrainSettings,
+    output: Path,
+    on_step: Callable[[Training], None] = lambda _: None,
+) -> Training:
+    """Write a PEFT adapter to `output`. At least one step is taken, however little time there is."""
+    started = time.monotonic()
+    torch.manual_seed(settings.seed)
+    network = load_base(base)
+    packed = supports_trees(network)
+    lora = LoraConfig(r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear")
+    model: Any = get_peft_model(network, lora)  # Left in eval mode: dropout would make shared prefixes differ.
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+    rng = random.Random(settings.seed)
+    steps = [step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)]
+
+    deadline = started + settings.max_minutes * 60 - _SAVE_SECONDS
+    first_step = time.monotonic()
+    done = recent_loss = longest = 0.0
+    seen = 0
+    for count, step in enumerate(steps, 1):
+        step_started = time.monotonic()
+        # The schedule follows whichever runs out first, the examples or the time.
+        warmth = min(1.0, max(done / _WARM_UP, count / 30))
+        optimizer.param_groups[0]["lr"] = settings.learning_rate * warmth * (1 - done)
+        loss = _accumulate_gradients(model, step, packed)
+        if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
+            optimizer.step()
+            recent_loss += (loss - recent_loss) / min(count, 20)
+        optimizer.zero_grad()
+
+        now = time.monotonic()
+        seen, longest = seen + len(step), max(longest, now - step_started)
+        done = min(1.0, max(count / len(steps), (now - first_step) / max(deadline - first_step, 1e-9)))
+        state = Training(
+            done=done,
+            steps=count,
+            examples=seen,
+            loss=recent_loss,
+            seconds=now - started,
+            backend=backend_name(),
+            packed=packed,
+        )
+        on_step(state)
+        if now + longest > deadline:
+            break
+    model.save_pretrained(output, save_embedding_layers=False)
+    return state
+
+
+def _accumulate_gradients(model: Any, step: Sequence[Example], packed: bool) -> float:
+    device = model.device
+    if packed:
+        losses = (packed_loss(model, row) for row in rows_of(step, _ROW_NODES[device.type]))
+    else:
+        losses = (plain_loss(model, example) for example in step)
+    tokens = sum(len(example.answer) for example in step)
+    total = 0.0
+    for loss in losses:
+        (loss / tokens).backward()
+        total += loss.item()
+    return total / tokens

@@ -1,0 +1,1 @@
+"""Checks, which need no key, and grades, which have one."""

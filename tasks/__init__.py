@@ -1,0 +1,1 @@
+"""Prefect tasks, one per stage of the cycle. Installed as `mera.tasks`."""
