@@ -48,7 +48,9 @@ def decode_tree(model: Any, prompts: Sequence[list[int]], terminator: int, max_t
 def decode_plain(model: Any, prompt: list[int], terminator: int, max_tokens: int) -> Decoded:
     result, fresh, cache = Decoded(), prompt, None
     while True:
-        output = model(input_ids=torch.tensor([fresh], device=model.device), past_key_values=cache, use_cache=True)
+        output = model(
+            input_ids=torch.tensor([fresh], device=model.device), past_key_values=cache, use_cache=True
+        )
         _extend([result], output.logits[0, -1:])
         if _done(result, terminator, max_tokens):
             return result
@@ -58,7 +60,9 @@ def decode_plain(model: Any, prompt: list[int], terminator: int, max_tokens: int
 
 def _extend(results: Sequence[Decoded], logits: torch.Tensor) -> None:
     best = logits.float().log_softmax(-1).max(-1)
-    for result, token, log_probability in zip(results, best.indices.tolist(), best.values.tolist(), strict=True):
+    for result, token, log_probability in zip(
+        results, best.indices.tolist(), best.values.tolist(), strict=True
+    ):
         result.tokens.append(token)
         result.log_probability += log_probability
 

@@ -14,8 +14,6 @@ from transformers import AutoModelForCausalLM
 from mera.core.errors import BrokenStateError, InputError, brief
 from mera.models.tree import PrefixTree, attention_bias
 
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-
 
 def best_device() -> tuple[torch.device, torch.dtype]:
     if torch.cuda.is_available():
@@ -45,7 +43,7 @@ def load_base(folder: Path) -> Any:
 def merge_adapter(model: Any, folder: Path) -> Any:
     """PEFT only warns when an adapter's weights don't match, and then runs the bare model. This refuses."""
     try:
-        weights = load_file(folder / ADAPTER_FILES[1])
+        weights = load_file(folder / "adapter_model.safetensors")
         adapted: Any = get_peft_model(model, LoraConfig.from_pretrained(str(folder)))
         expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         if unmatched := expected.keys() ^ weights.keys():

@@ -22,7 +22,9 @@ class Limits(Record, frozen=True):
 
 class StudentSettings(Record, frozen=True):
     model: str = Field(
-        CPU_STUDENT, min_length=1, description="A Hugging Face causal model with a chat template, or a local folder."
+        CPU_STUDENT,
+        min_length=1,
+        description="A Hugging Face causal model with a chat template, or a local folder.",
     )
     revision: str = Field("main", description="The model's branch, tag or commit. A state pins the commit.")
     max_prompt_tokens: int = Field(1536, ge=16, description="Longer prompts go to the teacher.")
@@ -31,7 +33,9 @@ class StudentSettings(Record, frozen=True):
     def limits(self, context_tokens: int) -> Limits:
         """The settings, brought within what the model can hold."""
         answer = min(self.max_answer_tokens, context_tokens // 2)
-        return Limits(prompt_tokens=min(self.max_prompt_tokens, context_tokens - answer), answer_tokens=answer)
+        return Limits(
+            prompt_tokens=min(self.max_prompt_tokens, context_tokens - answer), answer_tokens=answer
+        )
 
 
 class BaseModelRef(Record, frozen=True):
@@ -80,7 +84,9 @@ def _download(name: str, revision: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=[*_MODEL_FILES], ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=[*_MODEL_FILES], ignore_patterns="*/*")
+        )
     except Exception as error:  # The client raises its own, httpx's and the system's errors.
         raise InputError(
             f"The student model {name!r} can't be found: it is no local folder, and Hugging Face gave "

@@ -1,7 +1,6 @@
 """What a cycle reads from a snapshot: each split's slices, less those that are no evidence."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,9 @@ from mera.traces.sql import connect
 from mera.traces.tapes import assign_tapes
 from mera.traces.templates import SETTLED_TAPES
 
-_ORDERED = "SELECT *, row_number() OVER (ORDER BY coalesce(timestamp, ingested_at), position) AS place FROM slices"
+_ORDERED = (
+    "SELECT *, row_number() OVER (ORDER BY coalesce(timestamp, ingested_at), position) AS place FROM slices"
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
             recent = _recent(db, split, max_slices[split], retired)
             splits[split] = [slice for slice in recent if _request_key(slice) not in trained_on]
             seen += len(recent) - len(splits[split])
-        count = "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
+        count = (
+            "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
+        )
         ((superseded,),) = db.execute(count, [retired]).fetchall()
     return Dataset(snapshot.manifest.id, signatures, splits, seen, superseded)
 
@@ -108,7 +111,15 @@ def read_slices(sources: Sequence[Source]) -> tuple[list[Slice], list[Rejected]]
     links = [link_of(call) for call in calls.values()]
     assign_tapes([], links)
     slices = [
-        Slice(c.id, str(link.tape_id), "", c.request, Reply.from_message(c.output), c.usage_or_estimate(), c.defect)
+        Slice(
+            c.id,
+            str(link.tape_id),
+            "",
+            c.request,
+            Reply.from_message(c.output),
+            c.usage_or_estimate(),
+            c.defect,
+        )
         for c, link in zip(calls.values(), links, strict=True)
     ]
     return slices, [item for item in items if isinstance(item, Rejected)]

@@ -41,6 +41,15 @@ class Ingested:
     problems: list[str] = field(default_factory=list)
     """The first few of those."""
 
+    @property
+    def summary(self) -> str:
+        counts = f"{self.slices:,} new slices in {self.tapes:,} tapes, {self.duplicates:,} duplicates"
+        lines = [f"{counts}, {self.quarantined:,} quarantined."]
+        lines += [f"{problem}. Kept in quarantine." for problem in self.problems]
+        if self.problems:
+            lines.append('Correct them and ingest again. To list them: mera sql "SELECT * FROM quarantine"')
+        return "\n".join(lines)
+
 
 def read_sources(sources: Sequence[Source]) -> Iterator[tuple[str, Call] | Rejected]:
     """Each call with the file and line it came from, and each bad record with its reason."""
@@ -72,7 +81,9 @@ def ingest(lake: Lake, sources: Sequence[Source]) -> Ingested:
         with connect(head) as db:
             columns = 'id, "end", parent, asked, depth, tape_id'
             stored = [Link(*row) for row in db.sql(f"SELECT {columns} FROM _links").fetchall()]
-            known = {link.id for link in stored} | {id for (id,) in db.sql("SELECT id FROM _quarantine").fetchall()}
+            known = {link.id for link in stored} | {
+                id for (id,) in db.sql("SELECT id FROM _quarantine").fetchall()
+            }
         writer = _Writer(head)
         now = datetime.now(UTC)
         links: list[Link] = []
@@ -89,7 +100,11 @@ def ingest(lake: Lake, sources: Sequence[Source]) -> Ingested:
                 result.duplicates += 1
             else:
                 source, call = item
-                row = _row(call) | {"source": source, "ingested_at": now, "position": len(stored) + len(links)}
+                row = _row(call) | {
+                    "source": source,
+                    "ingested_at": now,
+                    "position": len(stored) + len(links),
+                }
                 writer.add("calls", row, len(row["request"]) + len(row["output"]))
                 known.add(call.id)
                 links.append(link_of(call))

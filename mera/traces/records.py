@@ -50,8 +50,12 @@ def _entries(stream: IO[bytes]) -> Iterator[Entry]:
     while raw := stream.readline(MAX_RECORD_BYTES + 1):
         number += 1
         if size + len(raw) > MAX_RECORD_BYTES:
-            problem = f"over the limit of {MAX_RECORD_BYTES // 2**20} MiB for a record; write one call per line"
-            yield Entry(number - len(pending), (pending[0] if pending else raw)[:_EXCERPT_BYTES], problem=problem)
+            problem = (
+                f"over the limit of {MAX_RECORD_BYTES // 2**20} MiB for a record; write one call per line"
+            )
+            yield Entry(
+                number - len(pending), (pending[0] if pending else raw)[:_EXCERPT_BYTES], problem=problem
+            )
             while raw and not raw.endswith(b"\n"):
                 raw = stream.readline(2**20)
             pending, size = [], 0

@@ -111,7 +111,9 @@ def _hidden_phrase(outline: Template, sample: Sequence[Seen]) -> str | None:
     rows = [values for seen in sample if (values := outline.values(seen.text)) is not None]
     for column in zip(*rows, strict=True):
         counts = Counter(phrase for value in set(column) for phrase in _phrases(value))
-        shared = [(n, phrase) for phrase, n in counts.items() if max(3, len(rows) / 10) <= n < len(set(column))]
+        shared = [
+            (n, phrase) for phrase, n in counts.items() if max(3, len(rows) / 10) <= n < len(set(column))
+        ]
         if shared:
             return max(shared)[1]
     return None

@@ -1,0 +1,85 @@
+"""Commands that run the cycle."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from mera.cli.session import Session, command
+from mera.cli.text import report_text
+from mera.core.errors import InputError
+
+if TYPE_CHECKING:
+    from mera.gate.report import Report
+
+_DEMO_TAPES = 3600
+_DEMO_TRAFFIC = "synthetic-help-desk.jsonl"
+_DEMO_SETTINGS = """\
+# The demo's workload. Its traffic is synthetic. The sizes are cut down to suit a laptop; the gate's claim is not.
+
+[workload]
+name = "synthetic-help-desk"
+format_version = 1
+
+[student]
+model = "{student}"
+
+[train]
+max_minutes = 4
+
+[routing]
+max_slices = 400
+
+[gate]
+report_slices = 500
+"""
+
+
+@command
+@click.argument("paths", metavar="[PATH]...", nargs=-1)
+def cycle(session: Session, paths: tuple[str, ...]) -> None:
+    """Train, gate and register a candidate, after ingesting any PATH."""
+    from mera.flows.launch import run_cycle
+
+    with session.workload() as workload:
+        version, report = run_cycle(workload, session.locate(paths))
+    step = "promote" if report.verdict == "admitted" else "report"
+    _show(session, version, report, f"Next: {session.command(f'{step} {version}')}")
+
+
+@command
+@click.argument("folder", metavar="[DIR]", default="mera-demo", type=click.Path(path_type=Path))
+def demo(session: Session, folder: Path) -> None:
+    """Run one cycle on synthetic help-desk traffic, and promote the result if it is admitted."""
+    from mera.demo.traffic import write_traffic
+    from mera.flows.launch import run_cycle
+    from mera.models.student import CPU_STUDENT
+    from mera.workload.folder import SETTINGS_FILE, create_workload
+
+    session.folder /= folder
+    traffic, settings = session.folder / _DEMO_TRAFFIC, session.folder / SETTINGS_FILE
+    if settings.exists() and not traffic.exists():
+        raise InputError(
+            f"{session.folder} is a workload of yours. Give the demo a new folder: mera demo DIR"
+        )
+    if not settings.exists():
+        create_workload(session.folder, _DEMO_SETTINGS.format(student=CPU_STUDENT))
+        write_traffic(traffic, _DEMO_TAPES)
+    with session.workload() as workload:
+        from mera.release.promotion import promote
+
+        version, report = run_cycle(workload, [str(traffic)])
+        if report.verdict == "admitted":
+            registry = workload.registry()
+            promote(registry, registry.version(str(version)), workload.states)
+    promoted = f" Version {version} is now the champion." if report.verdict == "admitted" else ""
+    _show(
+        session, version, report, f"The traffic was synthetic.{promoted}\nNext: {session.command('report')}"
+    )
+
+
+def _show(session: Session, version: int, report: "Report", closing: str) -> None:
+    value = {"version": version, "verdict": report.verdict, "reason": report.reason}
+    session.show(
+        value | {"report": report.model_dump(mode="json")}, f"\n{report_text(version, report)}\n\n{closing}"
+    )

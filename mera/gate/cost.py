@@ -1,0 +1,45 @@
+"""What a set of outcomes costs, against always asking the teacher."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from mera.core.slices import Usage
+from mera.core.stored import Record
+from mera.gate.replay import Outcome
+
+ATTEMPT_COST = 0.1
+"""The paper's rule: a student's attempt costs a tenth of a teacher's call."""
+
+
+class Prices(Record, frozen=True):
+    teacher_input: float = Field(2.5, ge=0, description="Dollars per million tokens, as are the next four.")
+    teacher_cached_input: float = Field(1.25, ge=0, description="For input that the teacher had cached.")
+    teacher_output: float = Field(10.0, gt=0, description="Reasoning tokens included.")
+    student_input: float = Field(0.1, ge=0, description="Of the student's own, shorter prompt.")
+    student_output: float = Field(0.4, ge=0, description="Charged for dropped answers too.")
+    training_per_hour: float = Field(1.0, ge=0, description="Dollars, for the break-even figure.")
+
+    def teacher(self, usage: Usage) -> float:
+        fresh = usage.input_tokens - usage.cached_tokens
+        sent = fresh * self.teacher_input + usage.cached_tokens * self.teacher_cached_input
+        return (sent + usage.output_tokens * self.teacher_output) / 1e6
+
+    def student(self, usage: Usage) -> float:
+        return (usage.input_tokens * self.student_input + usage.output_tokens * self.student_output) / 1e6
+
+
+def teacher_dollars(outcomes: Sequence[Outcome], prices: Prices) -> float:
+    return sum(prices.teacher(outcome.teacher_usage) for outcome in outcomes)
+
+
+def cost_ratio(outcomes: Sequence[Outcome], prices: Prices) -> float:
+    attempts = sum(prices.student(outcome.student_usage) for outcome in outcomes if outcome.student_usage)
+    fallbacks = teacher_dollars([outcome for outcome in outcomes if not outcome.served], prices)
+    return (attempts + fallbacks) / teacher_dollars(outcomes, prices)
+
+
+def cost_ratio_1_to_10(outcomes: Sequence[Outcome]) -> float:
+    return sum(ATTEMPT_COST * (o.student_usage is not None) + (not o.served) for o in outcomes) / len(
+        outcomes
+    )

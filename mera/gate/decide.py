@@ -1,0 +1,167 @@
+"""The gate's decision: a pure function of replayed outcomes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from mera.core.stored import Record
+from mera.gate.bounds import Drop
+from mera.gate.cost import Prices, cost_ratio
+from mera.gate.looks import alpha_of
+from mera.gate.replay import Outcome
+from mera.routing.router import OperatingPoint
+from mera.traces.splits import HELD_OUT_SHARE
+
+Ruling = Literal["admitted", "rejected", "insufficient_evidence"]
+
+
+class GateSettings(Record, frozen=True):
+    max_quality_drop: float = Field(
+        0.02, gt=0, le=1, description="The margin, against always asking the teacher."
+    )
+    confidence: float = Field(0.95, gt=0.5, lt=1, description="That an admitted state holds the margin.")
+    min_saving: float = Field(
+        0.05, ge=0, lt=1, description="A share of the champion's cost, or the teacher's."
+    )
+    max_slices: int = Field(2000, ge=1, description="The most recent slices of the gate split to judge on.")
+    report_slices: int = Field(1500, ge=1, description="The most recent slices of the report split to score.")
+
+    @property
+    def budget(self) -> float:
+        return 1 - self.confidence
+
+    @property
+    def margin_text(self) -> str:
+        return f"{self.max_quality_drop * 100:g}-point margin"
+
+
+class PointTest(Record, frozen=True):
+    point: OperatingPoint
+    student_share: float
+    drop: float
+    drop_limit: float
+    """The upper confidence limit."""
+    cost_ratio: float
+    regressed: tuple[str, ...]
+    passed: bool
+
+
+class Decision(Record, frozen=True):
+    verdict: Ruling
+    reason: str
+    chosen: PointTest | None = None
+    more_slices: int | None = None
+    """With `insufficient_evidence`: further slices in the gate split that would settle it at these rates."""
+    baseline_cost_ratio: float = 1.0
+    tests: tuple[PointTest, ...] = ()
+    """Those that count: the points in order, up to the first that failed."""
+
+
+def drop_of(outcomes: Sequence[Outcome]) -> Drop:
+    return Drop.of((outcome.tape_id, outcome.teacher_right - outcome.right) for outcome in outcomes)
+
+
+def decide(
+    outcomes: Sequence[Outcome],
+    points: Sequence[OperatingPoint],
+    champion: Sequence[Outcome] | None,
+    look: int,
+    settings: GateSettings,
+    prices: Prices,
+) -> Decision:
+    """`outcomes` were replayed at the last of `points`, and `champion` on the same slices.
+
+    Testing in a fixed order and stopping at the first failure needs no correction for the number of points.
+    """
+    alpha = alpha_of(look, settings.budget)
+    tests = [_test([o.at(point) for o in outcomes], point, alpha, settings, prices) for point in points]
+    held = next((i for i, test in enumerate(tests) if not test.passed), len(tests))
+    # The champion keeps its place unless it is seen to miss the margin. Mere doubt would lower the bar.
+    holds = champion is not None and drop_of(champion).observed <= settings.max_quality_drop
+    baseline = min(1.0, cost_ratio(champion, prices)) if champion and holds else 1.0
+    rival = "the champion" if baseline < 1 else "always asking the teacher"
+
+    def saves(test: PointTest) -> bool:
+        return test.cost_ratio < baseline and test.cost_ratio <= baseline * (1 - settings.min_saving)
+
+    def decision(verdict: Ruling, reason: str, chosen: PointTest | None, more: int | None = None) -> Decision:
+        return Decision(
+            verdict=verdict,
+            reason=reason,
+            chosen=chosen,
+            more_slices=more,
+            baseline_cost_ratio=baseline,
+            tests=tuple(tests[: held + 1]),
+        )
+
+    best = tests[held - 1] if held else None
+    if best and saves(best):
+        reason = (
+            f"With {settings.confidence:.0%} confidence, quality is at most {best.drop_limit * 100:.2f} points below "
+            f"the teacher's, within the {settings.margin_text}, at {1 - best.cost_ratio / baseline:.0%} less cost "
+            f"than {rival}."
+        )
+        return decision("admitted", reason, best)
+
+    saving = f"{settings.min_saving * 100:g}% over {rival}"
+    first = next((i for i, test in enumerate(tests) if saves(test)), None)
+    if first is None:
+        return decision("rejected", f"No operating point saves {saving}.", best)
+    wanted = tests[first]
+    if regressed := next((test.regressed for test in tests[: first + 1] if test.regressed), None):
+        reason = f"To save {saving}, it would clearly regress on the signature {', '.join(regressed)}."
+        return decision("rejected", reason, best)
+    drops = [drop_of([o.at(test.point) for o in outcomes]) for test in tests[held : first + 1]]
+    needs = [slices_short(drop, look + 1, settings) for drop in drops]
+    if None in needs:
+        worst = max(drop.observed for drop in drops)
+        reason = f"To save {saving}, it loses {worst * 100:.1f} points, which is outside the {settings.margin_text}."
+        return decision("rejected", reason, best)
+    more = max(need or 1 for need in needs)
+    reason = (
+        f"To save {saving}, it loses {wanted.drop * 100:.1f} points, but {len(outcomes):,} slices can't prove the "
+        f"{settings.margin_text}. {how_to_get(more, len(outcomes), settings)}"
+    )
+    return decision("insufficient_evidence", reason, wanted, more)
+
+
+def slices_short(drop: Drop, look: int, settings: GateSettings) -> int | None:
+    """New slices needed: beside these at the level of `look`, or on their own at a first look's."""
+    together = drop.slices_needed(settings.max_quality_drop, alpha_of(look, settings.budget))
+    alone = drop.slices_needed(settings.max_quality_drop, alpha_of(1, settings.budget))
+    return None if together is None or alone is None else min(alone, together - int(drop.slices))
+
+
+def how_to_get(more: int, have: int, settings: GateSettings) -> str:
+    text = f"It needs {more:,} more slices in the gate split: ingest about {round(more / HELD_OUT_SHARE):,} more calls"
+    return text + (
+        f" and raise gate.max_slices to {have + more}." if have + more > settings.max_slices else "."
+    )
+
+
+def _test(
+    outcomes: Sequence[Outcome], point: OperatingPoint, alpha: float, settings: GateSettings, prices: Prices
+) -> PointTest:
+    drop = drop_of(outcomes)
+    groups: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        groups[outcome.signature].append(outcome)
+    served = {id: group for id, group in groups.items() if any(outcome.served for outcome in group)}
+    # This test can only refuse, so it needs no share of the budget and does not weaken with each look.
+    regressed = tuple(
+        id
+        for id, group in sorted(served.items())
+        if drop_of(group).lower(settings.budget / len(served)) > settings.max_quality_drop
+    )
+    limit = drop.upper(alpha)
+    return PointTest(
+        point=point,
+        student_share=sum(outcome.served for outcome in outcomes) / len(outcomes),
+        drop=drop.observed,
+        drop_limit=limit,
+        cost_ratio=cost_ratio(outcomes, prices),
+        regressed=regressed,
+        passed=limit <= settings.max_quality_drop and not regressed,
+    )

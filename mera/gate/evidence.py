@@ -1,0 +1,53 @@
+"""Whether there is enough traffic for the gate to be able to say yes, known before any training."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from mera.core.errors import InputError
+from mera.gate.bounds import Drop
+from mera.gate.decide import GateSettings, how_to_get, slices_short
+from mera.gate.looks import Look, plan_look
+from mera.skills.book import SkillBook
+from mera.traces.dataset import Dataset
+
+MIN_SIGNATURE_TAPES = 5
+
+
+def require_evidence(data: Dataset, earlier_looks: Mapping[str, int], settings: GateSettings) -> None:
+    """Raise if even a student that made no error could not be admitted."""
+    if not data.signatures:
+        raise InputError("The lake has no traces. Run `mera ingest PATH` first, or try `mera demo`.")
+    look = plan_look(data.splits["gate"], earlier_looks, settings.budget)
+    perfect = Drop.of((slice.tape_id, 0) for slice in look.slices)
+    more = slices_short(perfect, look.number, settings)
+    if more is None:
+        raise InputError(
+            f"No amount of traffic can prove a {settings.margin_text}. Raise gate.max_quality_drop."
+        )
+    if more > 0:
+        causes = {
+            f" Earlier cycles looked at them {look.number - 1} times, and each look raises the bar.": look.number
+            > 1,
+            f" {data.seen_in_train:,} held-out slices repeat a training request and don't count.": data.seen_in_train,
+            f" {data.superseded:,} held-out slices have a prompt that was since edited.": data.superseded,
+        }
+        raise InputError(
+            f"The gate split has {len(look.slices):,} slices in {len({s.tape_id for s in look.slices}):,} tapes, too "
+            f"few to prove a {settings.margin_text} even with no errors.{''.join(filter(causes.get, causes))} "
+            f"{how_to_get(more, len(look.slices), settings)} Or raise gate.max_quality_drop."
+        )
+    for split, slices in data.splits.items():
+        if not slices:
+            raise InputError(f"The {split} split has no usable slices. Ingest more traces.")
+
+
+def judged_skills(book: SkillBook, look: Look) -> SkillBook:
+    """Only signatures that the gate will see may be served. The others merely warmed up the adapter."""
+    tapes = Counter(signature for signature, _ in {(slice.signature, slice.tape_id) for slice in look.slices})
+    skills = {id: skill for id, skill in book.skills.items() if tapes[id] >= MIN_SIGNATURE_TAPES}
+    if not skills:
+        raise InputError(
+            f"No signature with a skill has {MIN_SIGNATURE_TAPES} tapes in the gate split, so none could be served. "
+            "Ingest more calls with the current prompt."
+        )
+    return SkillBook(skills=skills)

@@ -1,0 +1,52 @@
+"""The error budget. Each look at a gate tape spends some of it, so that rerunning can't fish for an admission."""
+
+import math
+import uuid
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mera.core.slices import Slice
+from mera.core.stored import Document
+
+FIRST_SHARE = 0.8
+
+
+def alpha_of(look: int, budget: float) -> float:
+    """What a tape's first, second, ... look may spend. All of them together come to the budget."""
+    return budget * (FIRST_SHARE if look == 1 else (1 - FIRST_SHARE) / (look * (look - 1)))
+
+
+@dataclass(frozen=True)
+class Look:
+    number: int
+    """One more than the most looks that any of its tapes has had."""
+    slices: list[Slice]
+
+
+def plan_look(slices: Sequence[Slice], earlier: Mapping[str, int], budget: float) -> Look:
+    """Fresh tapes alone at a generous level, or more tapes at a stricter one: whichever proves more.
+
+    The choice reads no outcome, so it can't favour a candidate.
+    """
+    numbers = sorted({earlier.get(slice.tape_id, 0) + 1 for slice in slices}) or [1]
+    looks = [Look(n, [slice for slice in slices if earlier.get(slice.tape_id, 0) < n]) for n in numbers]
+    return max(looks, key=lambda look: len(look.slices) / -math.log(alpha_of(look.number, budget)))
+
+
+class _Entry(Document, frozen=True):
+    tapes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Ledger:
+    folder: Path
+
+    def counts(self) -> Counter[str]:
+        return Counter(tape for path in self.folder.glob("*.json") for tape in _Entry.load(path).tapes)
+
+    def record(self, look: Look) -> None:
+        """Call before replaying, so that killing a gate that is going badly saves nothing."""
+        tapes = tuple(sorted({slice.tape_id for slice in look.slices}))
+        _Entry(tapes=tapes).save(self.folder / f"{uuid.uuid4().hex}.json")

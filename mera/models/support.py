@@ -1,0 +1,20 @@
+"""Requests that the student can't honour, whatever their signature."""
+
+from mera.core.chat import Request
+
+# Sampling settings ask for variety, and a greedy answer is one of the samples they allow.
+_HARMLESS = frozenset(
+    """messages model tools tool_choice parallel_tool_calls response_format temperature top_p seed
+    frequency_penalty presence_penalty max_tokens max_completion_tokens stream stream_options user metadata store
+    service_tier reasoning_effort verbosity prompt_cache_key prompt_cache_retention safety_identifier""".split()  # noqa: SIM905
+)
+
+
+def unsupported(request: Request) -> str | None:
+    """What the request asks for that the student can't give."""
+    if request.has_media:
+        return "images or audio"
+    for field, value in request.body.items():
+        if field not in _HARMLESS and value and (field, value) != ("n", 1):
+            return f"the parameter {field}"
+    return None

@@ -1,0 +1,123 @@
+"""A workload's registered model in MLflow: one run and one version per candidate, and the aliases."""
+
+import tempfile
+from dataclasses import dataclass
+from importlib.metadata import version as installed_version
+from pathlib import Path
+
+import mlflow.pyfunc
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
+
+from mera.core.errors import InputError
+from mera.gate.report import Report
+
+ALIASES = ("champion", "canary", "previous")
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    verdict: str
+    reason: str
+    content_hash: str
+    report_id: str
+
+
+class Registry:
+    def __init__(self, uri: str, name: str, artifacts: Path | None) -> None:
+        """`artifacts` is where an embedded MLflow keeps files. A server decides that for itself."""
+        self._client = MlflowClient(tracking_uri=uri, registry_uri=uri)
+        self._name = name
+        self._artifacts = artifacts
+
+    def register(
+        self, state: Path, plugin_paths: list[Path], report: Report, report_id: str, params: dict[str, str]
+    ) -> int:
+        client = self._client
+        tags = {
+            "verdict": report.verdict,
+            "reason": report.reason,
+            "parent": str(report.parent or "none"),
+            "data_snapshot": report.snapshot,
+            "content_hash": report.content_hash,
+            "report_id": report_id,
+        }
+        run = client.create_run(self._experiment(), tags=tags, run_name=report.content_hash[:12]).info
+        figures = {key: value for key, value in report if isinstance(value, int | float)}
+        client.log_batch(
+            run.run_id,
+            metrics=[
+                Metric(k, v, run.start_time, 0)
+                for k, v in figures.items()
+                if k not in ("format_version", "parent")
+            ],
+            params=[Param(key, value) for key, value in params.items()],
+        )
+        client.log_dict(run.run_id, report.model_dump(mode="json"), "report.json")
+        with tempfile.TemporaryDirectory() as scratch:
+            mlflow.pyfunc.save_model(
+                f"{scratch}/model",
+                loader_module="mera.release.pyfunc",
+                data_path=str(state),
+                code_paths=[str(path) for path in plugin_paths] or None,
+                pip_requirements=[f"mera-ops[all]=={installed_version('mera-ops')}"],
+            )
+            client.log_artifacts(run.run_id, f"{scratch}/model", "model")
+        client.set_terminated(run.run_id)
+        if not self._exists():
+            client.create_registered_model(self._name)
+        created = client.create_model_version(
+            self._name, f"{run.artifact_uri}/model", run.run_id, tags=tags, description=report.reason
+        )
+        return int(created.version)
+
+    def aliases(self) -> dict[str, int | None]:
+        found = self._client.get_registered_model(self._name).aliases if self._exists() else {}
+        return {alias: int(found[alias]) if alias in found else None for alias in ALIASES}
+
+    def set_alias(self, alias: str, number: int) -> None:
+        self._client.set_registered_model_alias(self._name, alias, str(number))
+
+    def tag(self, number: int, key: str, value: str) -> None:
+        self._client.set_model_version_tag(self._name, str(number), key, value)
+
+    def latest(self) -> Version | None:
+        found = self._client.search_model_versions(
+            f"name = '{self._name}'", max_results=1, order_by=["version_number DESC"]
+        )
+        return self._get(int(found[0].version)) if found else None
+
+    def version(self, name: str | None) -> Version:
+        """By number or alias. None is the newest."""
+        latest = self.latest()
+        if latest is None:
+            raise InputError("There is no version yet. Run `mera cycle` first.")
+        if name is None:
+            return latest
+        number = int(name) if name.isdecimal() and len(name) < 10 else self.aliases().get(name)
+        if found := number and self._get(number):
+            return found
+        raise InputError(f"There is no version {name!r}. The newest is {latest.number}; see `mera status`.")
+
+    def _get(self, number: int) -> Version | None:
+        try:
+            tags = self._client.get_model_version(self._name, str(number)).tags
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return Version(
+            number, *(tags.get(key, "") for key in ("verdict", "reason", "content_hash", "report_id"))
+        )
+
+    def _exists(self) -> bool:
+        return bool(self._client.search_registered_models(f"name = '{self._name}'"))
+
+    def _experiment(self) -> str:
+        if experiment := self._client.get_experiment_by_name(self._name):
+            return str(experiment.experiment_id)
+        return str(
+            self._client.create_experiment(self._name, str(self._artifacts) if self._artifacts else None)
+        )

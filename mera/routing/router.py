@@ -1,0 +1,63 @@
+"""The router guesses, from the request alone, the chance that this student answers it well."""
+
+import math
+import re
+import zlib
+from itertools import pairwise
+
+from pydantic import Field
+
+from mera.core.chat import Reply, Request, text_of
+from mera.core.stored import Record
+
+_MAX_CHARS = 2000
+
+
+class RoutingSettings(Record, frozen=True):
+    max_slices: int = Field(1500, ge=1, description="The most recent slices of the calibrate split to use.")
+
+
+def features(request: Request, signature: str) -> dict[str, float]:
+    """Where the conversation stands, and the words of its latest and its first message.
+
+    Names are hashed, so a stored router holds none of the users' words.
+    """
+    conversation = request.conversation or request.messages
+    previous = next((m for m in reversed(conversation) if m["role"] == "assistant"), {})
+    called = ",".join(call.name for call in Reply.from_message(previous).tool_calls)
+    step = f"{signature} {conversation[-1]['role']} {called}"
+    last = text_of(conversation[-1])
+    found = {
+        step: 1.0,
+        f"turns {len(conversation).bit_length()}": 1.0,
+        f"length {len(last).bit_length()}": 1.0,
+    }
+    texts = {"last": last, "first": text_of(conversation[0])} if len(conversation) > 1 else {"last": last}
+    for place, text in texts.items():
+        words = re.findall(r"\w+", re.sub(r"\d+", "0", text[:_MAX_CHARS].lower()))
+        grams = {*words, *map(" ".join, pairwise(words))}
+        found |= {f"{step} {place} {gram}": len(grams) ** -0.5 for gram in sorted(grams)}
+    return {f"{zlib.crc32(name.encode()):x}": value for name, value in found.items()}
+
+
+class Router(Record, frozen=True):
+    """Logistic regression, as plain numbers."""
+
+    bias: float = 0.0
+    weights: dict[str, float] = {}  # noqa: RUF012
+
+    def score(self, features: dict[str, float]) -> float:
+        logit = self.bias + sum(self.weights.get(name, 0.0) * value for name, value in features.items())
+        return (1 + math.tanh(logit / 2)) / 2
+
+
+class OperatingPoint(Record, frozen=True):
+    min_router_score: float = 0.0
+    """Below this the student is not tried."""
+    min_confidence: float | None = None
+    """Below this log-probability its answer is dropped."""
+
+    def trusts(self, confidence: float) -> bool:
+        return math.isfinite(confidence) and (
+            self.min_confidence is None or confidence >= self.min_confidence
+        )

@@ -1,0 +1,98 @@
+"""How a state answers. Replay and serving both run this, and differ only in their teacher."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from mera.core.chat import Reply, Request
+from mera.core.slices import Usage
+from mera.models.answers import read_answer
+from mera.models.protocol import Completion, Model, PromptTooLongError
+from mera.models.support import unsupported
+from mera.routing.router import features
+from mera.runtime.state import State
+from mera.skills.book import Skill
+from mera.verify.agreement import is_free_text
+from mera.verify.grounding import check_grounding
+
+logger = logging.getLogger(__name__)
+NOT_CONFIDENT = "not confident"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An answer, or the reason for declining."""
+
+    by: str
+    reply: Reply | None = None
+    reason: str = ""
+    usage: Usage | None = None
+    """None where no model ran."""
+    signature: str | None = None
+    confidence: float | None = None
+
+
+class Answerer(Protocol):
+    async def __call__(self, request: Request, /) -> Attempt: ...
+
+
+async def run_cascade(answerers: Sequence[Answerer], request: Request) -> list[Attempt]:
+    """Every attempt, up to the first that answered."""
+    attempts = []
+    for answerer in answerers:
+        attempts.append(await answerer(request))
+        if attempts[-1].reply is not None:
+            break
+    return attempts
+
+
+class Student:
+    """Answers only what is known, routed to it, passes every check and is confident enough."""
+
+    def __init__(self, state: State, model: Model) -> None:
+        self._state = state
+        self._model = model
+        self._check = state.verifiers.check()
+
+    async def __call__(self, request: Request, /) -> Attempt:
+        state, point = self._state, self._state.point
+        known = state.skillbook.prompt_for(request)
+        if known is None:
+            return Attempt("student", reason="unknown signature")
+        skill, chat = known
+        signature = skill.signature.id
+        if needs := unsupported(request):
+            return Attempt("student", reason=f"uses {needs}", signature=signature)
+        if point is None or state.router.score(features(request, signature)) < point.min_router_score:
+            return Attempt("student", reason="routed to the teacher", signature=signature)
+        try:
+            completion = await self._model.complete(chat)
+        except PromptTooLongError:
+            return Attempt("student", reason="prompt too long", signature=signature)
+        except Exception:
+            logger.exception("The student failed")
+            return Attempt("student", reason="student failed", usage=Usage(0, 0), signature=signature)
+
+        usage = Usage(completion.input_tokens, completion.output_tokens)
+        outcome = self._checked(request, skill, completion)
+        if isinstance(outcome, str):
+            return Attempt("student", reason=outcome, usage=usage, signature=signature)
+        if not point.trusts(completion.confidence):
+            return Attempt("student", reason=NOT_CONFIDENT, usage=usage, signature=signature)
+        return Attempt("student", outcome, usage=usage, signature=signature, confidence=completion.confidence)
+
+    def _checked(self, request: Request, skill: Skill, completion: Completion) -> Reply | str:
+        """The reply, or why it may not be served."""
+        limit = request.body.get("max_completion_tokens") or request.body.get("max_tokens")
+        if not completion.finished or (isinstance(limit, int) and completion.output_tokens - 1 > limit):
+            return "answer too long"
+        reply = read_answer(request, completion.text)
+        if reply is None:
+            return "answer unreadable"
+        if not (reply.tool_calls or reply.content.strip()) or (is_free_text(reply) and not skill.free_text):
+            return "free text"
+        verdict = check_grounding(skill.grounded, request, reply)
+        if verdict.outcome == "pass":
+            verdict = self._check(request, reply)
+        return reply if verdict.outcome == "pass" else f"check failed: {verdict.reason}"

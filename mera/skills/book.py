@@ -1,0 +1,54 @@
+"""What a state knows about each signature."""
+
+from functools import cached_property
+
+from pydantic import Field
+
+from mera.core.chat import Request
+from mera.core.stored import Record
+from mera.models.protocol import Chat
+from mera.models.render import render
+from mera.traces.signatures import Matcher, Signature
+
+
+class SkillSettings(Record, frozen=True):
+    max_tokens: int = Field(
+        96, ge=0, description="Of each signature's text. Every training step pays for them."
+    )
+    max_exemplars: int = Field(4, ge=0, description="Per signature.")
+    max_pitfalls: int = Field(4, ge=0, description="Per signature.")
+    min_examples: int = Field(20, ge=1, description="A signature with fewer verified answers gets no skill.")
+
+
+class Skill(Record, frozen=True):
+    signature: Signature
+    instructions: str = ""
+    pitfalls: tuple[str, ...] = ()
+    exemplars: tuple[str, ...] = ()
+    grounded: tuple[str, ...] = ()
+    """Fields that must be copied from the conversation."""
+    free_text: bool = False
+    """Whether some grade can judge this signature's free text. If not, the student may not serve any."""
+
+    @property
+    def text(self) -> str:
+        pitfalls = (f"Avoid: {pitfall}" for pitfall in self.pitfalls)
+        exemplars = (f"Example: {exemplar}" for exemplar in self.exemplars)
+        return "\n".join(filter(None, [self.instructions, *pitfalls, *exemplars]))
+
+
+class SkillBook(Record, frozen=True):
+    skills: dict[str, Skill]
+    """By signature."""
+
+    def prompt_for(self, request: Request) -> tuple[Skill, Chat] | None:
+        """The one way from a request to the student's prompt. None for an unknown signature."""
+        match = self._matcher.match(request)
+        if match is None:
+            return None
+        skill = self.skills[match.signature]
+        return skill, render(request, skill.text, match.values)
+
+    @cached_property
+    def _matcher(self) -> Matcher:
+        return Matcher(skill.signature for skill in self.skills.values())

@@ -1,0 +1,36 @@
+"""The built-in grade: does the reply agree with the recorded one? Agreement is not accuracy."""
+
+from mera.core.chat import Reply, Request, ToolCall
+from mera.core.values import parse_container, same
+from mera.core.verdict import PASS, Verdict
+
+_LABEL_WORDS, _LABEL_CHARS = 4, 48
+
+
+def is_free_text(reply: Reply) -> bool:
+    """Neither tool calls, nor JSON, nor a short label. Two good answers of this kind rarely match."""
+    text = reply.content.strip()
+    if reply.tool_calls or parse_container(text) is not None:
+        return False
+    words = len(text.split())
+    is_sentence = words > 1 and text.endswith((".", "!", "?"))
+    return is_sentence or words > _LABEL_WORDS or len(text) > _LABEL_CHARS or "\n" in text
+
+
+def agreement(request: Request, reply: Reply, key: Reply, /) -> Verdict:
+    """Key order and call ids are ignored. The order of calls is not, since an agent may run them in turn."""
+    if key.tool_calls or reply.tool_calls:
+        agrees = len(reply.tool_calls) == len(key.tool_calls) and all(
+            map(_same_call, reply.tool_calls, key.tool_calls)
+        )
+    elif is_free_text(key):
+        return Verdict("unjudged", "free text")
+    elif (expected := parse_container(key.content)) is not None:
+        agrees = same(parse_container(reply.content), expected)
+    else:
+        agrees = reply.content.strip() == key.content.strip()
+    return PASS if agrees else Verdict("fail", "differs from the recorded answer")
+
+
+def _same_call(a: ToolCall, b: ToolCall) -> bool:
+    return a.name == b.name and a.parsed is not None and same(a.parsed, b.parsed)

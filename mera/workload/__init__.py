@@ -1,0 +1,1 @@
+"""A workload: its settings and its folder."""

@@ -1,0 +1,135 @@
+"""A workload's folder: `mera.toml`, and all that mera keeps under `.mera`."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from filelock import FileLock, Timeout
+
+from mera.core.errors import InputError, MeraError
+from mera.core.stored import atomic
+from mera.gate.looks import Ledger
+from mera.models.student import default_student
+from mera.traces.dataset import Dataset, load_dataset
+from mera.traces.lake import Lake, Snapshot
+from mera.verify.plugins import search_in
+from mera.workload.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from mera.release.registry import Registry
+
+SETTINGS_FILE = "mera.toml"
+_TEMPLATE = """\
+# Any setting can also be set in the environment, as MERA_SECTION__KEY. docs/settings.md lists them all.
+
+[workload]
+name = "{name}"  # The registered model's name in MLflow.
+format_version = 1
+
+[student]
+model = "{student}"  # Any Hugging Face causal model with a chat template, or a local folder.
+
+[train]
+max_minutes = {defaults.train.max_minutes}
+
+[gate]
+max_quality_drop = {defaults.gate.max_quality_drop}  # How far below always asking the teacher quality may fall.
+
+[prices]  # Dollars per million tokens. These are placeholders: put in your teacher's.
+teacher_input = {defaults.prices.teacher_input}
+teacher_cached_input = {defaults.prices.teacher_cached_input}
+teacher_output = {defaults.prices.teacher_output}
+"""
+
+
+@dataclass(frozen=True)
+class Workload:
+    root: Path
+    settings: Settings
+
+    @classmethod
+    def open(cls, folder: Path) -> "Workload":
+        root = folder.resolve()
+        if not (root / SETTINGS_FILE).is_file():
+            raise InputError(
+                f"{root} has no {SETTINGS_FILE}. Run `mera init DIR`, or name a workload with -C DIR."
+            )
+        workload = cls(root, load_settings(root / SETTINGS_FILE, os.environ))
+        if not workload.store.exists():
+            workload.store.mkdir(exist_ok=True)
+            (workload.store / ".gitignore").write_text("*\n")
+        search_in(root)
+        return workload
+
+    @property
+    def store(self) -> Path:
+        return self.root / ".mera"
+
+    @property
+    def lake(self) -> Lake:
+        return Lake(self.store / "lake")
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.store / "looks")
+
+    @property
+    def states(self) -> Path:
+        return self.store / "states"
+
+    def report_path(self, report_id: str) -> Path:
+        return self.store / "reports" / f"{report_id}.json"
+
+    @property
+    def mlflow_uri(self) -> str:
+        return self.settings.services.mlflow_uri or f"sqlite:///{quote(str(self.store))}/mlflow.db"
+
+    def registry(self) -> "Registry":
+        from mera.release.registry import Registry
+
+        artifacts = None if self.settings.services.mlflow_uri else self.store / "artifacts"
+        with self.lock("mlflow"):  # Two processes that create the database at once would both fail.
+            return Registry(self.mlflow_uri, self.settings.workload.name, artifacts)
+
+    def dataset(self, snapshot: Snapshot) -> Dataset:
+        s = self.settings
+        return load_dataset(
+            snapshot,
+            {
+                "train": s.train.max_slices,
+                "calibrate": s.routing.max_slices,
+                "gate": s.gate.max_slices,
+                "report": s.gate.report_slices,
+            },
+        )
+
+    @contextmanager
+    def lock(self, name: str, *, wait: bool = True) -> Iterator[None]:
+        """Held against other processes. The system frees it when its holder dies."""
+        try:
+            held = FileLock(self.store / f"{name}.lock", blocking=wait).acquire()
+        except Timeout:
+            raise MeraError(f"Another {name} is running in {self.root}. Wait for it to end.") from None
+        with held:
+            yield
+
+
+def settings_text(folder: Path) -> str:
+    name = re.sub(r"[^\w.-]+", "-", folder.resolve().name)[:100] or "workload"
+    return _TEMPLATE.format(name=name, student=default_student(), defaults=Settings())
+
+
+def create_workload(folder: Path, text: str) -> Path:
+    path = folder / SETTINGS_FILE
+    if path.exists():
+        raise InputError(f"{path} already exists. Edit it, or choose another folder.")
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Name a folder for the workload.")
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+    return path

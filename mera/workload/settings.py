@@ -1,0 +1,124 @@
+"""`mera.toml`, with `MERA_SECTION__KEY` laid over it. Each section is defined beside the code that uses it."""
+
+import difflib
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, get_origin
+
+from pydantic import Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from mera.core.errors import InputError
+from mera.core.stored import Record
+from mera.core.values import Json, parse_container
+from mera.gate.cost import Prices
+from mera.gate.decide import GateSettings
+from mera.models.student import StudentSettings
+from mera.routing.router import RoutingSettings
+from mera.skills.book import SkillSettings
+from mera.train.settings import TrainSettings
+from mera.verify.verifiers import VerifySettings
+
+
+class WorkloadSettings(Record, frozen=True):
+    name: str = Field(
+        "workload", pattern=r"^[\w.-]{1,100}$", description="Of the registered model in MLflow."
+    )
+    format_version: Literal[1] = Field(1, description="Of this file.")
+
+
+class TeacherSettings(Record, frozen=True):
+    base_url: str | None = Field(None, description="Logged with each run. No command calls the teacher yet.")
+    model: str | None = Field(None, description="Logged with each run.")
+
+
+class ServiceSettings(Record, frozen=True):
+    mlflow_uri: str | None = Field(
+        None, description="A tracking server. Unset: SQLite in the workload's folder."
+    )
+    prefect_api_url: str | None = Field(None, description="A Prefect server. Unset: one runs for each cycle.")
+    ray_address: str | None = Field(
+        None, description="A Ray cluster that shares this folder. Unset: a local Ray."
+    )
+
+
+class Settings(Record, frozen=True):
+    workload: WorkloadSettings = WorkloadSettings()
+    student: StudentSettings = StudentSettings()
+    teacher: TeacherSettings = TeacherSettings()
+    skills: SkillSettings = SkillSettings()
+    train: TrainSettings = TrainSettings()
+    routing: RoutingSettings = RoutingSettings()
+    verify: VerifySettings = VerifySettings()
+    gate: GateSettings = GateSettings()
+    prices: Prices = Prices()
+    services: ServiceSettings = ServiceSettings()
+
+    def for_logging(self) -> dict[str, str]:
+        """Every setting but the addresses, which may hold a password."""
+        values = ((f"{name}.{key}", value) for name, section in self for key, value in section)
+        return {
+            name: _without_login(str(value)) for name, value in values if not name.startswith("services.")
+        }
+
+
+def _without_login(text: str) -> str:
+    scheme, separator, rest = text.partition("://")
+    return scheme + separator + rest.rpartition("@")[2].partition("?")[0]
+
+
+def all_fields() -> Iterator[tuple[str, FieldInfo]]:
+    for section, info in Settings.model_fields.items():
+        for key, field in type(info.default).model_fields.items():
+            yield f"{section}.{key}", field
+
+
+def load_settings(path: Path, environment: Mapping[str, str]) -> Settings:
+    data = _read_toml(path)
+    fields = dict(all_fields())
+    origins: dict[str, str] = {}
+    for variable, text in environment.items():
+        if variable.startswith("MERA_") and "__" in variable:
+            section, _, key = variable.removeprefix("MERA_").lower().partition("__")
+            field = fields.get(f"{section}.{key}")
+            if isinstance(table := data.setdefault(section, {}), dict):
+                table[key] = _from_text(text, field)
+            origins[f"{section}.{key}"] = variable
+    try:
+        return Settings.model_validate(data)
+    except ValidationError as error:
+        problems = (_explain(problem, fields, origins, path) for problem in error.errors())
+        raise InputError("\n".join(problems)) from None
+
+
+def _read_toml(path: Path) -> Json:
+    raw = path.read_bytes()
+    try:
+        # Windows editors and shells save with a byte-order mark, or as UTF-16.
+        return tomllib.loads(raw.decode(json.detect_encoding(raw)))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+
+
+def _from_text(text: str, field: FieldInfo | None) -> Any:
+    if field and get_origin(field.annotation) is tuple:
+        listed = parse_container(text)
+        return [item.strip() for item in text.split(",") if item.strip()] if listed is None else listed
+    return int(text) if field and get_origin(field.annotation) is Literal and text.isdecimal() else text
+
+
+def _explain(problem: Any, fields: Mapping[str, FieldInfo], origins: Mapping[str, str], path: Path) -> str:
+    name, value = ".".join(map(str, problem["loc"][:2])), problem["input"]
+    if problem["type"] != "extra_forbidden":
+        rule = (
+            "must be a list" if problem["type"] == "tuple_type" else problem["msg"].replace("Input", "it", 1)
+        )
+        return f"{origins.get(name, path)}: {name} is {value!r}, but {rule}. See docs/settings.md."
+    if isinstance(value, dict) and value and "." not in name:
+        name += f".{next(iter(value))}"
+    same_key = [known for known in fields if known.partition(".")[2] == name.rpartition(".")[2]]
+    close = difflib.get_close_matches(name, same_key or fields, n=1, cutoff=0.1 if same_key else 0.7)
+    step = f"Did you mean {close[0]}?" if close else "Remove it; docs/settings.md lists the settings."
+    return f"{origins.get(name, path)}: unknown setting {name}. {step}"

@@ -1,0 +1,52 @@
+"""Stage 5: the joint replay gate."""
+
+from mera.core.errors import BrokenStateError
+from mera.gate.candidate import Contender, judge
+from mera.gate.looks import alpha_of
+from mera.gate.report import GateEvidence, Report, break_even_calls, notes_on, score
+from mera.routing.calibrate import Routing
+from mera.runtime.state import adapter_of, open_state, save_state
+from mera.tasks.stage import stage
+from mera.tasks.train import Trained
+from mera.workload.folder import Workload
+from mera.workload.plan import Plan
+
+
+@stage()  # Never retried: a second try would be a second look at the gate tapes.
+def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
+    workload, settings, prices = plan.workload, plan.workload.settings.gate, plan.workload.settings.prices
+    parent = workload.registry().aliases()["champion"]
+    champion = _contender(workload, parent) if parent else None
+    workload.ledger.record(plan.look)
+    judged = judge(
+        trained.contender, routing, champion, plan.look, plan.data.splits["report"], settings, prices
+    )
+    scores = score(judged.report_outcomes, prices)
+    return Report(
+        **dict(scores),
+        verdict=judged.decision.verdict,
+        reason=judged.decision.reason,
+        content_hash=save_state(judged.state, trained.adapter, workload.states).name,
+        snapshot=plan.data.snapshot,
+        parent=parent,
+        break_even_calls=break_even_calls(scores, trained.facts, prices),
+        prices=prices,
+        gate=GateEvidence(
+            settings=settings,
+            slices=len(plan.look.slices),
+            look=plan.look.number,
+            alpha=alpha_of(plan.look.number, settings.budget),
+            decision=judged.decision,
+        ),
+        training=trained.facts,
+        notes=notes_on(scores, plan.data, trained.facts, prices),
+    )
+
+
+def _contender(workload: Workload, version: int) -> Contender | None:
+    folder = workload.states / workload.registry().version(str(version)).content_hash
+    try:
+        state = open_state(folder)
+    except BrokenStateError:
+        return None
+    return Contender(state, lambda: state.load_model(adapter_of(folder)))

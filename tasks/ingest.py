@@ -1,0 +1,18 @@
+"""Stage 1: bring the lake up to date, and fix what this cycle works on."""
+
+from collections.abc import Sequence
+
+from mera.core import progress
+from mera.tasks.stage import stage
+from mera.traces.ingest import ingest
+from mera.traces.sources import find_sources
+from mera.workload.folder import Workload
+from mera.workload.plan import Plan
+
+
+@stage(retries=1)
+def ingest_traces(workload: Workload, paths: Sequence[str]) -> Plan:
+    if paths:
+        result = ingest(workload.lake, find_sources(paths))
+        progress.report("Ingesting", 1, result.summary)
+    return Plan(workload)

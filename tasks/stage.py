@@ -1,0 +1,29 @@
+"""The Prefect options that every stage shares."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+
+from mera.core.errors import MeraError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def stage(*, retries: int = 0) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """Results stay in memory: Prefect would store them as pickles."""
+    return lambda function: Task(
+        function,
+        retries=retries,
+        retry_delay_seconds=5,
+        retry_condition_fn=_may_pass,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+
+
+def _may_pass(task: Any, task_run: Any, state: Any) -> bool:
+    """An error of ours has a known cause, and would only happen again."""
+    return not isinstance(state.data, MeraError)
