@@ -18,9 +18,7 @@ def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
     parent = workload.registry().aliases()["champion"]
     champion = _contender(workload, parent) if parent else None
     workload.ledger.record(plan.look)
-    judged = judge(
-        trained.contender, routing, champion, plan.look, plan.data.splits["report"], settings, prices
-    )
+    judged = judge(trained.contender, routing, champion, plan.look, plan.data.splits["report"], settings, prices)
     scores = score(judged.report_outcomes, prices)
     return Report(
         **dict(scores),

@@ -58,9 +58,7 @@ def train_adapter(plan: Plan, book: SkillBook) -> Trained:
         result = tune.Tuner(
             tune.with_resources(trial, resources),
             param_space=settings.train.model_dump(),
-            run_config=tune.RunConfig(
-                name="tune", storage_path=str(scratch), verbose=0, callbacks=[_Progress()]
-            ),
+            run_config=tune.RunConfig(name="tune", storage_path=str(scratch), verbose=0, callbacks=[_Progress()]),
         ).fit()[0]
     if result.error or not result.checkpoint or not result.metrics:
         cause = getattr(result.error, "cause", result.error)

@@ -59,9 +59,7 @@ def demo(session: Session, folder: Path) -> None:
     session.folder /= folder
     traffic, settings = session.folder / _DEMO_TRAFFIC, session.folder / SETTINGS_FILE
     if settings.exists() and not traffic.exists():
-        raise InputError(
-            f"{session.folder} is a workload of yours. Give the demo a new folder: mera demo DIR"
-        )
+        raise InputError(f"{session.folder} is a workload of yours. Give the demo a new folder: mera demo DIR")
     if not settings.exists():
         create_workload(session.folder, _DEMO_SETTINGS.format(student=CPU_STUDENT))
         write_traffic(traffic, _DEMO_TAPES)
@@ -73,13 +71,9 @@ def demo(session: Session, folder: Path) -> None:
             registry = workload.registry()
             promote(registry, registry.version(str(version)), workload.states)
     promoted = f" Version {version} is now the champion." if report.verdict == "admitted" else ""
-    _show(
-        session, version, report, f"The traffic was synthetic.{promoted}\nNext: {session.command('report')}"
-    )
+    _show(session, version, report, f"The traffic was synthetic.{promoted}\nNext: {session.command('report')}")
 
 
 def _show(session: Session, version: int, report: "Report", closing: str) -> None:
     value = {"version": version, "verdict": report.verdict, "reason": report.reason}
-    session.show(
-        value | {"report": report.model_dump(mode="json")}, f"\n{report_text(version, report)}\n\n{closing}"
-    )
+    session.show(value | {"report": report.model_dump(mode="json")}, f"\n{report_text(version, report)}\n\n{closing}")

@@ -29,9 +29,7 @@ def ingest(session: Session, paths: tuple[str, ...]) -> None:
 
     with session.workload() as workload:
         result = ingest_sources(workload.lake, find_sources(session.locate(paths)))
-    session.show(
-        asdict(result), result.summary + (f"\nNext: {session.command('cycle')}" if result.slices else "")
-    )
+    session.show(asdict(result), result.summary + (f"\nNext: {session.command('cycle')}" if result.slices else ""))
 
 
 @command

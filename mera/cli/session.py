@@ -36,9 +36,7 @@ class Session:
 
     def locate(self, paths: Sequence[str]) -> list[str]:
         """A relative path is looked for where the user is, and then in the workload's folder."""
-        return [
-            str(self.folder / p) if not _matches(Path(), p) and _matches(self.folder, p) else p for p in paths
-        ]
+        return [str(self.folder / p) if not _matches(Path(), p) and _matches(self.folder, p) else p for p in paths]
 
     def show(self, value: Any, text: str) -> None:
         click.echo(orjson.dumps(value, default=_plain) if self.json else printable(text))

@@ -75,9 +75,7 @@ class _Display:
         if done >= 1:
             self.clear()
             self._finished = True
-            self._console.print(
-                f"{stage}: done in {_duration(now - self._started)}{detail and '. ' + detail}"
-            )
+            self._console.print(f"{stage}: done in {_duration(now - self._started)}{detail and '. ' + detail}")
             return
         status = ", ".join(filter(None, [f"{done:.0%}", self._time_left(now, done), detail]))
         if self._console.is_interactive:
@@ -98,9 +96,7 @@ class _Display:
         self._first = self._first or (now, done)
         since, start = self._first
         return (
-            f"{_duration((now - since) / (done - start) * (1 - done))} left"
-            if now - since > 2 and done > start
-            else ""
+            f"{_duration((now - since) / (done - start) * (1 - done))} left" if now - since > 2 and done > start else ""
         )
 
     def _draw(self, done: float, status: str) -> None:

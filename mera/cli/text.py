@@ -20,9 +20,7 @@ def printable(text: str) -> str:
 
 def scores_text(scores: "Scores") -> str:
     own = "" if scores.student_error_rate is None else f", {scores.student_error_rate:.1%} of its own answers"
-    reasons = ", ".join(
-        f"{reason} {n / scores.slices:.0%}" for reason, n in list(scores.teacher_reasons.items())[:4]
-    )
+    reasons = ", ".join(f"{reason} {n / scores.slices:.0%}" for reason, n in list(scores.teacher_reasons.items())[:4])
     rows = {
         "Student answers": f"{scores.student_share:.1%} of calls",
         "Teacher answers": f"{1 - scores.student_share:.1%}" + (reasons and f" ({reasons})"),
@@ -44,9 +42,7 @@ def report_text(version: int, report: "Report") -> str:
     ]
     if report.break_even_calls is not None:
         lines.append(f"  {'Break-even':<16} training is paid for after {report.break_even_calls:,} calls")
-    notes = (
-        textwrap.fill(note, _WIDTH, initial_indent="- ", subsequent_indent="  ") for note in report.notes
-    )
+    notes = (textwrap.fill(note, _WIDTH, initial_indent="- ", subsequent_indent="  ") for note in report.notes)
     return "\n".join([*lines, "", *notes])
 
 
@@ -72,7 +68,9 @@ def evidence_text(report: "Report") -> str:
         }
         for id, s in report.signatures.items()
     ]
-    heading = f"The gate tested {len(tests)} points on {gate.slices:,} slices (look {gate.look}, level {gate.alpha:.2g})."
+    heading = (
+        f"The gate tested {len(tests)} points on {gate.slices:,} slices (look {gate.look}, level {gate.alpha:.2g})."
+    )
     return "\n\n".join([f"{heading}\n{table_text(points)}" if points else heading, table_text(signatures)])
 
 

@@ -16,9 +16,7 @@ def report(session: Session, version: str | None) -> None:
     with session.workload() as workload:
         found = workload.registry().version(version)
         stored = Report.load(workload.report_path(found.report_id))
-    session.show(
-        stored.model_dump(mode="json"), f"{report_text(found.number, stored)}\n\n{evidence_text(stored)}"
-    )
+    session.show(stored.model_dump(mode="json"), f"{report_text(found.number, stored)}\n\n{evidence_text(stored)}")
 
 
 @command
@@ -43,9 +41,7 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
         if not slices:
             raise InputError(f"There are no calls to replay in {', '.join(paths)}. {skipped}".strip())
         student = Student(state, state.load_model(adapter_of(folder)))
-        scores = score(
-            replay_slices(student, state.verifiers.grade(), slices, "Replaying"), workload.settings.prices
-        )
+        scores = score(replay_slices(student, state.verifiers.grade(), slices, "Replaying"), workload.settings.prices)
     text = f"Version {found.number} on {scores.slices:,} calls:\n{scores_text(scores)}\n{skipped}".strip()
     session.show(scores.model_dump(mode="json") | {"skipped": len(rejected)}, text)
 

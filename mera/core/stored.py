@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from mera.core.errors import MeraError, brief
 
 
-class Record(BaseModel, frozen=True, extra="forbid"):
+class Record(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """An immutable value that is strict about its fields."""
 
 
@@ -33,8 +33,7 @@ class Document(Record, frozen=True):
             data = orjson.loads(path.read_bytes())
             if data["format_version"] > known:
                 raise MeraError(
-                    f"{path} has format {data['format_version']}, and this mera reads up to {known}. "
-                    "Upgrade mera-ops."
+                    f"{path} has format {data['format_version']}, and this mera reads up to {known}. Upgrade mera-ops."
                 )
             return cls.model_validate(data)
         except (OSError, ValueError, KeyError, TypeError) as error:

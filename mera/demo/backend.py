@@ -24,9 +24,7 @@ TOOLS = [
     _tool("refund", "Refund whole dollars on a delivered order.", order=_TEXT, amount={"type": "integer"}),
     _tool("send_invoice", "E-mail an order's invoice to its owner.", order=_TEXT),
     _tool("reset_password", "Send a password reset link.", user=_TEXT),
-    _tool(
-        "escalate", "Hand the conversation to a person.", team={"enum": ["billing", "returns", "security"]}
-    ),
+    _tool("escalate", "Hand the conversation to a person.", team={"enum": ["billing", "returns", "security"]}),
 ]
 
 

@@ -19,7 +19,7 @@ _CLOSINGS = ("", "", "", " Thanks.", " Thank you!", " Please help.")
 _NEEDS = {
     "status": (24, ("where is order {order}?", "has {order} shipped yet?", "any news on my order {order}?",
                     "I am still waiting for {order}.", "can you track {order} for me?")),
-    "cancel": (20, ("please cancel order {order}.", "I no longer want {order}.", "stop order {order}, I changed my mind.",
+    "cancel": (20, ("please cancel order {order}.", "I no longer want {order}.", "I changed my mind about {order}.",
                     "I placed {order} by mistake.")),
     "invoice": (14, ("send me the invoice for {order}.", "I need a receipt for order {order}.",
                      "could I have the bill for {order}?")),
@@ -58,9 +58,7 @@ def generate(tapes: int, seed: int = 0) -> Iterator[Json]:
 
 def write_traffic(path: Path, tapes: int, seed: int = 0) -> None:
     with atomic(path) as temporary:
-        temporary.write_text(
-            "".join(dumps(record) + "\n" for record in generate(tapes, seed)), encoding="utf-8"
-        )
+        temporary.write_text("".join(dumps(record) + "\n" for record in generate(tapes, seed)), encoding="utf-8")
 
 
 def _conversation(name: str, started: int, rng: random.Random) -> list[Json]:

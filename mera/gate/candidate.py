@@ -72,9 +72,7 @@ def judge(
     outcomes = replay(Student(loosest, model), grade, look.slices, "Replaying the gate split")
     decision = decide(outcomes, routing.points, rival, look.number, settings, prices)
     final = state.at(decision.chosen.point if decision.chosen else None)
-    return Judgement(
-        final, decision, replay(Student(final, model), grade, report_slices, "Scoring the report split")
-    )
+    return Judgement(final, decision, replay(Student(final, model), grade, report_slices, "Scoring the report split"))
 
 
 def _replay_champion(champion: Contender, grade: Grade, slices: Sequence[Slice]) -> list[Outcome] | None:

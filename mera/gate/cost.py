@@ -40,6 +40,4 @@ def cost_ratio(outcomes: Sequence[Outcome], prices: Prices) -> float:
 
 
 def cost_ratio_1_to_10(outcomes: Sequence[Outcome]) -> float:
-    return sum(ATTEMPT_COST * (o.student_usage is not None) + (not o.served) for o in outcomes) / len(
-        outcomes
-    )
+    return sum(ATTEMPT_COST * (o.student_usage is not None) + (not o.served) for o in outcomes) / len(outcomes)

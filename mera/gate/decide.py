@@ -18,13 +18,9 @@ Ruling = Literal["admitted", "rejected", "insufficient_evidence"]
 
 
 class GateSettings(Record, frozen=True):
-    max_quality_drop: float = Field(
-        0.02, gt=0, le=1, description="The margin, against always asking the teacher."
-    )
+    max_quality_drop: float = Field(0.02, gt=0, le=1, description="The margin, against always asking the teacher.")
     confidence: float = Field(0.95, gt=0.5, lt=1, description="That an admitted state holds the margin.")
-    min_saving: float = Field(
-        0.05, ge=0, lt=1, description="A share of the champion's cost, or the teacher's."
-    )
+    min_saving: float = Field(0.05, ge=0, lt=1, description="A share of the champion's cost, or the teacher's.")
     max_slices: int = Field(2000, ge=1, description="The most recent slices of the gate split to judge on.")
     report_slices: int = Field(1500, ge=1, description="The most recent slices of the report split to score.")
 
@@ -136,9 +132,7 @@ def slices_short(drop: Drop, look: int, settings: GateSettings) -> int | None:
 
 def how_to_get(more: int, have: int, settings: GateSettings) -> str:
     text = f"It needs {more:,} more slices in the gate split: ingest about {round(more / HELD_OUT_SHARE):,} more calls"
-    return text + (
-        f" and raise gate.max_slices to {have + more}." if have + more > settings.max_slices else "."
-    )
+    return text + (f" and raise gate.max_slices to {have + more}." if have + more > settings.max_slices else ".")
 
 
 def _test(

@@ -21,13 +21,10 @@ def require_evidence(data: Dataset, earlier_looks: Mapping[str, int], settings: 
     perfect = Drop.of((slice.tape_id, 0) for slice in look.slices)
     more = slices_short(perfect, look.number, settings)
     if more is None:
-        raise InputError(
-            f"No amount of traffic can prove a {settings.margin_text}. Raise gate.max_quality_drop."
-        )
+        raise InputError(f"No amount of traffic can prove a {settings.margin_text}. Raise gate.max_quality_drop.")
     if more > 0:
         causes = {
-            f" Earlier cycles looked at them {look.number - 1} times, and each look raises the bar.": look.number
-            > 1,
+            f" Earlier cycles looked at them {look.number - 1} times, and each look raises the bar.": look.number > 1,
             f" {data.seen_in_train:,} held-out slices repeat a training request and don't count.": data.seen_in_train,
             f" {data.superseded:,} held-out slices have a prompt that was since edited.": data.superseded,
         }

@@ -62,9 +62,7 @@ def replay(student: Answerer, grade: Grade, slices: Sequence[Slice], stage: str)
         finished += attempt.usage is not None
         instant += attempt.usage is None
         if attempt.usage is not None:
-            progress.report(
-                stage, finished / (len(slices) - instant), f"{finished + instant:,} of {len(slices):,}"
-            )
+            progress.report(stage, finished / (len(slices) - instant), f"{finished + instant:,} of {len(slices):,}")
         return _outcome(slice, attempt, grade)
 
     async def everything() -> list[Outcome]:
@@ -86,7 +84,6 @@ def _outcome(slice: Slice, attempt: Attempt, grade: Grade) -> Outcome:
         teacher_right=recorded != "fail",
         student_usage=attempt.usage,
         confidence=attempt.confidence,
-        student_right=attempt.reply is not None
-        and grade_slice(grade, slice, attempt.reply).outcome == "pass",
+        student_right=attempt.reply is not None and grade_slice(grade, slice, attempt.reply).outcome == "pass",
         reason=attempt.reason,
     )

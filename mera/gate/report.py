@@ -66,9 +66,7 @@ def score(outcomes: Sequence[Outcome], prices: Prices) -> Scores:
         cost_ratio=ratio,
         cost_ratio_1_to_10=cost_ratio_1_to_10(outcomes),
         saving_per_1000_calls=(1 - ratio) * teacher_dollars(outcomes, prices) / n * 1000,
-        teacher_reasons=dict(
-            Counter(o.reason.partition(":")[0] for o in outcomes if not o.served).most_common()
-        ),
+        teacher_reasons=dict(Counter(o.reason.partition(":")[0] for o in outcomes if not o.served).most_common()),
         signatures={
             id: SignatureScore(
                 slices=len(group),
@@ -118,9 +116,7 @@ class Report(Scores, Document, frozen=True):
 
 def break_even_calls(scores: Scores, training: TrainingFacts, prices: Prices) -> int | None:
     spent = training.seconds / 3600 * prices.training_per_hour
-    return (
-        math.ceil(spent / scores.saving_per_1000_calls * 1000) if scores.saving_per_1000_calls > 0 else None
-    )
+    return math.ceil(spent / scores.saving_per_1000_calls * 1000) if scores.saving_per_1000_calls > 0 else None
 
 
 def notes_on(scores: Scores, data: Dataset, training: TrainingFacts, prices: Prices) -> tuple[str, ...]:

@@ -1,29 +1,27 @@
 """The short form in which the student writes a reply. It converts back exactly.
 
-    find_order                 a tool call: its name, then one `key: value` line per argument;
-    order_id: A-1042           a blank line starts the next call
+    find order                 a tool call: its name, then one `key: value` line per argument;
+    order id: A-1042           a blank line starts the next call
     > approved                 text or JSON (the mark is left out where the request has no tools)
                                nothing at all: the student passes the call to the teacher
 
 It takes about half the tokens of JSON, and tokens are most of the cost of training and replay.
 """
 
-import re
 from typing import Any
 
 import orjson
 
 from mera.core.chat import Reply, Request, ToolCall
-from mera.core.values import Json, dumps, parse_container
+from mera.core.values import Json, dumps, parse_container, same
 
 _TEXT_MARK = "> "
-_PLAIN_KEY = re.compile(r"[\w.$-]+")
 
 
 def write_answer(request: Request, reply: Reply) -> str:
     """Prose that comes with tool calls is left out: the calls are the answer."""
     if reply.tool_calls:
-        return "\n\n".join(_write_call(call, request.tools.get(call.name, {})) for call in reply.tool_calls)
+        return "\n\n".join(_write_call(call, request) for call in reply.tool_calls)
     text = compact(reply.content)
     return _TEXT_MARK + text if text and request.tools else text
 
@@ -43,40 +41,56 @@ def compact(text: str) -> str:
     return text.strip() if value is None else dumps(value)
 
 
-def _write_call(call: ToolCall, schema: Json) -> str:
-    arguments = call.parsed
-    if arguments is None or not all(map(_PLAIN_KEY.fullmatch, arguments)):
-        return f"{call.name}\n{compact(call.arguments)}"
-    lines = (f"{key}: {_write_value(value, _is_string(schema, key))}" for key, value in arguments.items())
-    return "\n".join([call.name, *lines])
+def _write_call(call: ToolCall, request: Request) -> str:
+    name, fields, arguments = _spaced(call.name, request.tools), _fields(request, call.name), call.parsed
+    if arguments is not None:
+        lines = (f"{_spaced(key, fields)}: {_write_value(value, fields.get(key))}" for key, value in arguments.items())
+        text = "\n".join([name, *lines])
+        if (back := _read_call(text, request)) and same(back.parsed, arguments):
+            return text
+    # Odd keys, or a value against its schema: JSON on one line says anything.
+    return f"{name}\n{compact(call.arguments)}"
 
 
 def _read_call(block: str, request: Request) -> ToolCall | None:
     name, *lines = block.split("\n")
+    name = _unspaced(name, request.tools)
     if len(lines) == 1 and lines[0].startswith("{"):
         return ToolCall(name, lines[0])
+    fields = _fields(request, name)
     arguments: Json = {}
     for line in lines:
         key, separator, value = line.partition(": ")
+        key = _unspaced(key, fields)
         if not separator or key in arguments:
             return None
-        arguments[key] = _read_value(value, _is_string(request.tools.get(name, {}), key))
+        arguments[key] = _read_value(value, fields.get(key))
     return ToolCall(name, dumps(arguments)) if name else None
 
 
-def _is_string(schema: Json, key: str) -> bool:
-    properties = schema.get("properties")
-    field = properties.get(key) if isinstance(properties, dict) else None
-    return isinstance(field, dict) and field.get("type") == "string"
+def _spaced(name: str, known: Json) -> str:
+    """An underscore is a token of its own, and a space is not."""
+    spaced = name.replace("_", " ")
+    return spaced if spaced == spaced.strip() and _unspaced(spaced, known) == name else name
 
 
-def _write_value(value: Any, is_string: bool) -> str:
+def _unspaced(text: str, known: Json) -> str:
+    joined = text.replace(" ", "_")
+    return joined if joined in known and text not in known else text
+
+
+def _fields(request: Request, tool: str) -> Json:
+    properties = request.tools.get(tool, {}).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _write_value(value: Any, schema: Any) -> str:
     bare = isinstance(value, str) and value != "" and value == value.strip() and "\n" not in value
-    return str(value) if bare and _read_value(value, is_string) == value else dumps(value)
+    return str(value) if bare and _read_value(value, schema) == value else dumps(value)
 
 
-def _read_value(text: str, is_string: bool) -> Any:
-    if is_string and not text.startswith('"') and text != "null":
+def _read_value(text: str, schema: Any) -> Any:
+    if isinstance(schema, dict) and schema.get("type") == "string" and text != "null" and text[:1] != '"':
         return text
     try:
         return orjson.loads(text)

@@ -39,7 +39,7 @@ def decode_tree(model: Any, prompts: Sequence[list[int]], terminator: int, max_t
             input_ids=torch.tensor([[results[i].tokens[-1] for i in active]], device=model.device),
             position_ids=torch.tensor([depths], device=model.device),
             attention_mask=attention_bias(visible, model.dtype),
-            past_key_values=output.past_key_values,
+            cache=output.cache,
             use_cache=True,
         )
 
@@ -48,21 +48,17 @@ def decode_tree(model: Any, prompts: Sequence[list[int]], terminator: int, max_t
 def decode_plain(model: Any, prompt: list[int], terminator: int, max_tokens: int) -> Decoded:
     result, fresh, cache = Decoded(), prompt, None
     while True:
-        output = model(
-            input_ids=torch.tensor([fresh], device=model.device), past_key_values=cache, use_cache=True
-        )
+        output = model(input_ids=torch.tensor([fresh], device=model.device), cache=cache, use_cache=True)
         _extend([result], output.logits[0, -1:])
         if _done(result, terminator, max_tokens):
             return result
-        cache = getattr(output, "past_key_values", None)
+        cache = getattr(output, "cache", None)
         fresh = prompt + result.tokens if cache is None else result.tokens[-1:]
 
 
 def _extend(results: Sequence[Decoded], logits: torch.Tensor) -> None:
     best = logits.float().log_softmax(-1).max(-1)
-    for result, token, log_probability in zip(
-        results, best.indices.tolist(), best.values.tolist(), strict=True
-    ):
+    for result, token, log_probability in zip(results, best.indices.tolist(), best.values.tolist(), strict=True):
         result.tokens.append(token)
         result.log_probability += log_probability
 

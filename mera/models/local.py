@@ -60,9 +60,7 @@ class LocalModel:
 
     def _take_batch(self) -> list[_Job]:
         # Neighbours in this order share the longest prefixes.
-        self._waiting = sorted(
-            (job for job in self._waiting if not job.result.done()), key=lambda job: job.prompt
-        )
+        self._waiting = sorted((job for job in self._waiting if not job.result.done()), key=lambda job: job.prompt)
         tree, size = PrefixTree(), 0
         for job in self._waiting[: _BATCH_PROMPTS if self._packs else 1]:
             if size and len(tree) + tree.growth(job.prompt) > len(self._waiting[0].prompt) + _BATCH_NODES:

@@ -30,14 +30,15 @@ def load_base(folder: Path) -> Any:
     _keep_freed_memory()
     device, dtype = best_device()
     try:
-        model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        model, info = loaded
         if info["missing_keys"]:
             raise ValueError(f"{len(info['missing_keys'])} weights are missing")
     except Exception as error:
         raise InputError(
             f"The student in {folder} can't be loaded as a causal model: {brief(error)}. Change student.model."
         ) from error
-    return model.to(device).eval()  # type: ignore[arg-type]
+    return model.to(device).eval()
 
 
 def merge_adapter(model: Any, folder: Path) -> Any:

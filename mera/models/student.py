@@ -33,9 +33,7 @@ class StudentSettings(Record, frozen=True):
     def limits(self, context_tokens: int) -> Limits:
         """The settings, brought within what the model can hold."""
         answer = min(self.max_answer_tokens, context_tokens // 2)
-        return Limits(
-            prompt_tokens=min(self.max_prompt_tokens, context_tokens - answer), answer_tokens=answer
-        )
+        return Limits(prompt_tokens=min(self.max_prompt_tokens, context_tokens - answer), answer_tokens=answer)
 
 
 class BaseModelRef(Record, frozen=True):
@@ -84,9 +82,7 @@ def _download(name: str, revision: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=[*_MODEL_FILES], ignore_patterns="*/*")
-        )
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[*_MODEL_FILES], ignore_patterns="*/*"))
     except Exception as error:  # The client raises its own, httpx's and the system's errors.
         raise InputError(
             f"The student model {name!r} can't be found: it is no local folder, and Hugging Face gave "

@@ -33,13 +33,9 @@ class ChatTokenizer:
                 f"The student in {folder} can't be loaded: {brief(error)}. Change student.model."
             ) from error
         if not self._full.chat_template:
-            raise InputError(
-                f"The student in {folder} has no chat template. Set student.model to an instruct model."
-            )
+            raise InputError(f"The student in {folder} has no chat template. Set student.model to an instruct model.")
         self.context_tokens: int = getattr(config, "max_position_embeddings", None) or 2**31
-        self._plain = Tokenizer.from_str(
-            json.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None})
-        )
+        self._plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
         self._control = {token["id"] for token in spec["added_tokens"] if token["special"]}
         self._control.discard(self._full.unk_token_id)
         self._layouts: dict[tuple[str, ...], list[list[int]]] = {}
@@ -67,12 +63,8 @@ class ChatTokenizer:
         if roles not in self._layouts:
             pieces = _PLACEHOLDERS.split(self._apply(roles, add_generation_prompt=True))
             if pieces[1::2] != [str(i) for i in range(len(roles))]:
-                raise InputError(
-                    "The student's chat template drops or repeats messages. Change student.model."
-                )
-            self._layouts[roles] = [
-                self._full.encode(piece, add_special_tokens=False) for piece in pieces[::2]
-            ]
+                raise InputError("The student's chat template drops or repeats messages. Change student.model.")
+            self._layouts[roles] = [self._full.encode(piece, add_special_tokens=False) for piece in pieces[::2]]
         first, *between = self._layouts[roles]
         ids = list(first)
         for turn, markup in zip(chat, between, strict=True):

@@ -49,9 +49,7 @@ class Registry:
         client.log_batch(
             run.run_id,
             metrics=[
-                Metric(k, v, run.start_time, 0)
-                for k, v in figures.items()
-                if k not in ("format_version", "parent")
+                Metric(k, v, run.start_time, 0) for k, v in figures.items() if k not in ("format_version", "parent")
             ],
             params=[Param(key, value) for key, value in params.items()],
         )
@@ -108,9 +106,7 @@ class Registry:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return None
-        return Version(
-            number, *(tags.get(key, "") for key in ("verdict", "reason", "content_hash", "report_id"))
-        )
+        return Version(number, *(tags.get(key, "") for key in ("verdict", "reason", "content_hash", "report_id")))
 
     def _exists(self) -> bool:
         return bool(self._client.search_registered_models(f"name = '{self._name}'"))
@@ -118,6 +114,4 @@ class Registry:
     def _experiment(self) -> str:
         if experiment := self._client.get_experiment_by_name(self._name):
             return str(experiment.experiment_id)
-        return str(
-            self._client.create_experiment(self._name, str(self._artifacts) if self._artifacts else None)
-        )
+        return str(self._client.create_experiment(self._name, str(self._artifacts) if self._artifacts else None))

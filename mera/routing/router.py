@@ -58,6 +58,4 @@ class OperatingPoint(Record, frozen=True):
     """Below this log-probability its answer is dropped."""
 
     def trusts(self, confidence: float) -> bool:
-        return math.isfinite(confidence) and (
-            self.min_confidence is None or confidence >= self.min_confidence
-        )
+        return math.isfinite(confidence) and (self.min_confidence is None or confidence >= self.min_confidence)

@@ -47,9 +47,7 @@ class State(Document, frozen=True):
         if self.rendering != RENDERING:
             raise BrokenStateError(f"The state renders prompts in form {self.rendering}. Upgrade mera-ops.")
         if hash_adapter(adapter) != self.adapter_files:
-            raise BrokenStateError(
-                "The adapter is corrupted: its files are not the ones that training wrote."
-            )
+            raise BrokenStateError("The adapter is corrupted: its files are not the ones that training wrote.")
 
 
 def hash_adapter(folder: Path) -> dict[str, str]:
@@ -78,9 +76,7 @@ def open_state(folder: Path) -> State:
     except MeraError as error:
         raise BrokenStateError(str(error)) from error
     if _content_hash(folder) != folder.name:
-        raise BrokenStateError(
-            f"The state in {folder} was edited after it was judged. Run `mera cycle` again."
-        )
+        raise BrokenStateError(f"The state in {folder} was edited after it was judged. Run `mera cycle` again.")
     state.verify(adapter_of(folder))
     return state
 

@@ -12,9 +12,7 @@ from mera.traces.signatures import Matcher, Signature
 
 
 class SkillSettings(Record, frozen=True):
-    max_tokens: int = Field(
-        96, ge=0, description="Of each signature's text. Every training step pays for them."
-    )
+    max_tokens: int = Field(64, ge=0, description="Of each signature's text. Every training step pays for them.")
     max_exemplars: int = Field(4, ge=0, description="Per signature.")
     max_pitfalls: int = Field(4, ge=0, description="Per signature.")
     min_examples: int = Field(20, ge=1, description="A signature with fewer verified answers gets no skill.")

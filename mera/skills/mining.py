@@ -84,9 +84,7 @@ def _format(verified: Sequence[Slice], group: Sequence[tuple[Slice, Verdict]]) -
 def _shape(reply: Reply) -> str:
     if reply.tool_calls:
         return "tool"
-    return (
-        "json" if parse_container(reply.content) is not None else "text" if is_free_text(reply) else "label"
-    )
+    return "json" if parse_container(reply.content) is not None else "text" if is_free_text(reply) else "label"
 
 
 def _exemplars(verified: Sequence[Slice], everything: Sequence[Slice]) -> list[str]:
@@ -98,11 +96,7 @@ def _exemplars(verified: Sequence[Slice], everything: Sequence[Slice]) -> list[s
         # Only a conversation's first call makes sense without the turns before it.
         if len(chat) == 2 and (slice.tape_id, slice.output) not in refused:
             shape = _shape(slice.output)
-            kind = (
-                slice.output.content
-                if shape == "label"
-                else (shape, *(c.name for c in slice.output.tool_calls))
-            )
+            kind = slice.output.content if shape == "label" else (shape, *(c.name for c in slice.output.tool_calls))
             kinds[kind].append(f"{chat[1].text} =>\n{write_answer(slice.request, slice.output)}")
     # The very shortest are often freaks, so take one a tenth of the way up.
     ranked = sorted(kinds.values(), key=len, reverse=True)

@@ -30,9 +30,7 @@ class Call:
         """The same for every record of this call."""
         # The content is included because mocks and some proxies give every response one id.
         occasion = self.response_id or (self.timestamp and self.timestamp.isoformat())
-        return digest(
-            [occasion, self.tape_name, self.request.instructions, list(self.request.tools), self.end]
-        )
+        return digest([occasion, self.tape_name, self.request.instructions, list(self.request.tools), self.end])
 
     @property
     def end(self) -> str:
@@ -65,9 +63,7 @@ def gist(message: Json) -> list[Any]:
     """What a message says, without the ids and spellings that change when a client sends it back."""
     calls = Reply.from_message(message).tool_calls
     content = message.get("content")
-    media = (
-        [p for p in content if not (isinstance(p, dict) and "text" in p)] if isinstance(content, list) else []
-    )
+    media = [p for p in content if not (isinstance(p, dict) and "text" in p)] if isinstance(content, list) else []
     return [
         message["role"],
         text_of(message).strip(),
@@ -78,9 +74,7 @@ def gist(message: Json) -> list[Any]:
 
 def _chars(message: Json) -> int:
     reply = Reply.from_message(message)
-    return (
-        len(message["role"]) + len(reply.content) + sum(len(c.name + c.arguments) for c in reply.tool_calls)
-    )
+    return len(message["role"]) + len(reply.content) + sum(len(c.name + c.arguments) for c in reply.tool_calls)
 
 
 def parse_time(value: Any) -> datetime | None:

@@ -19,9 +19,7 @@ from mera.traces.sql import connect
 from mera.traces.tapes import assign_tapes
 from mera.traces.templates import SETTLED_TAPES
 
-_ORDERED = (
-    "SELECT *, row_number() OVER (ORDER BY coalesce(timestamp, ingested_at), position) AS place FROM slices"
-)
+_ORDERED = "SELECT *, row_number() OVER (ORDER BY coalesce(timestamp, ingested_at), position) AS place FROM slices"
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,7 @@ def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
             recent = _recent(db, split, max_slices[split], retired)
             splits[split] = [slice for slice in recent if _request_key(slice) not in trained_on]
             seen += len(recent) - len(splits[split])
-        count = (
-            "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
-        )
+        count = "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
         ((superseded,),) = db.execute(count, [retired]).fetchall()
     return Dataset(snapshot.manifest.id, signatures, splits, seen, superseded)
 

@@ -81,9 +81,7 @@ def ingest(lake: Lake, sources: Sequence[Source]) -> Ingested:
         with connect(head) as db:
             columns = 'id, "end", parent, asked, depth, tape_id'
             stored = [Link(*row) for row in db.sql(f"SELECT {columns} FROM _links").fetchall()]
-            known = {link.id for link in stored} | {
-                id for (id,) in db.sql("SELECT id FROM _quarantine").fetchall()
-            }
+            known = {link.id for link in stored} | {id for (id,) in db.sql("SELECT id FROM _quarantine").fetchall()}
         writer = _Writer(head)
         now = datetime.now(UTC)
         links: list[Link] = []
@@ -100,7 +98,7 @@ def ingest(lake: Lake, sources: Sequence[Source]) -> Ingested:
                 result.duplicates += 1
             else:
                 source, call = item
-                row = _row(call) | {
+                row: Json = _row(call) | {
                     "source": source,
                     "ingested_at": now,
                     "position": len(stored) + len(links),

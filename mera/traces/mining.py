@@ -65,8 +65,4 @@ def _fixed_lines(uses: Sequence[PromptUse]) -> set[str]:
         tapes[use.prompt.frame] += use.tapes
         for line in set(use.prompt.user_lines):
             with_line[use.prompt.frame, line] += use.tapes
-    return {
-        line
-        for (frame, line), n in with_line.items()
-        if n >= max(MIN_LINE_TAPES, MIN_LINE_SHARE * tapes[frame])
-    }
+    return {line for (frame, line), n in with_line.items() if n >= max(MIN_LINE_TAPES, MIN_LINE_SHARE * tapes[frame])}

@@ -14,7 +14,9 @@ MAX_RECORD_BYTES = 64 * 2**20
 MAX_NESTING = 100
 _EXCERPT_BYTES = 2**16
 _BOM = b"\xef\xbb\xbf"
-_STRUCTURE = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"|[\[\]{}]')
+_JSON_START = re.compile(rb"\s*(?:[{\],]|\[\s*(?:[{\]]|$))")
+# Strings are matched so as to skip them. One that was cut short runs to the end of its line.
+_BRACES = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{}]')
 
 
 @dataclass(frozen=True)
@@ -44,74 +46,87 @@ def read_entries(source: Source) -> Iterator[Entry]:
 
 
 def _entries(stream: IO[bytes]) -> Iterator[Entry]:
-    # Lines that did not parse alone. They are one pretty-printed value, or damage.
-    pending: list[bytes] = []
-    size = number = 0
+    scanner = _Scanner()
+    number = 0
     while raw := stream.readline(MAX_RECORD_BYTES + 1):
         number += 1
-        if size + len(raw) > MAX_RECORD_BYTES:
-            problem = (
-                f"over the limit of {MAX_RECORD_BYTES // 2**20} MiB for a record; write one call per line"
-            )
-            yield Entry(
-                number - len(pending), (pending[0] if pending else raw)[:_EXCERPT_BYTES], problem=problem
-            )
+        if len(raw) > MAX_RECORD_BYTES:
+            yield from scanner.abandon()
+            yield _oversized(number, raw)
             while raw and not raw.endswith(b"\n"):
                 raw = stream.readline(2**20)
-            pending, size = [], 0
             continue
-        raw = raw.removeprefix(_BOM)
-        in_array = bool(pending) and pending[0].strip() == b"["
-        if raw[:1] in b"{[" and not in_array:
-            yield from _multiline(number - len(pending), pending)
-            pending, size = [], 0
-        if not pending:
-            if raw.isspace() or not raw:
-                continue
+        raw = raw.removeprefix(_BOM)  # Files joined with `cat` have one at each seam.
+        if scanner.is_open and not (raw[:1] == b"{" and scanner.was_cut_before(raw)):
+            yield from scanner.feed(number, raw)
+            continue
+        yield from scanner.abandon()
+        if raw.strip():
             entry = _parse(number, raw)
-            if entry.problem is None:
-                yield from _items(entry)
-                continue
-        pending.append(raw)
-        size += len(raw)
-    yield from _multiline(number + 1 - len(pending), pending)
+            if isinstance(entry.value, dict) or not _JSON_START.match(raw):
+                yield entry
+            else:
+                yield from scanner.feed(number, raw)
+    yield from scanner.abandon()
 
 
-def _multiline(first: int, lines: list[bytes]) -> Iterator[Entry]:
-    if not lines:
-        return
-    whole = _parse(first, b"".join(lines))
-    if whole.problem is None or lines[0].strip() == b"[":
-        yield from _items(whole)
-    elif lines[0].strip() == b"{":
-        yield whole
-    else:
-        yield from (_parse(first + i, line) for i, line in enumerate(lines) if not line.isspace())
+class _Scanner:
+    """Finds the objects in lines that are not one each. The brackets and commas between them are passed over."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._depth = self._line = self._size = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._depth > 0
+
+    def was_cut_before(self, line: bytes) -> bool:
+        """Whether a line that starts with a brace is the next record, rather than part of the open one."""
+        return len(line.strip(b" \t\r\n{},")) > 0 or self._pieces[0].strip() != b"{"
+
+    def feed(self, number: int, line: bytes) -> Iterator[Entry]:
+        start = 0
+        for mark in _BRACES.finditer(line):
+            if mark[0] == b"{":
+                if not self._depth:
+                    yield from _junk(number, line[start : mark.start()])
+                    start, self._line = mark.start(), number
+                self._depth += 1
+            elif mark[0] == b"}" and self._depth:
+                self._depth -= 1
+                if not self._depth:
+                    self._keep(line[start : mark.end()])
+                    start = mark.end()
+                    yield self._take()
+        if self._depth:
+            self._keep(line[start:])
+        else:
+            yield from _junk(number, line[start:])
+
+    def abandon(self) -> Iterator[Entry]:
+        if self._depth:
+            yield self._take()
+
+    def _keep(self, piece: bytes) -> None:
+        if self._size <= MAX_RECORD_BYTES:
+            self._pieces.append(piece)
+        self._size += len(piece)
+
+    def _take(self) -> Entry:
+        raw, size = b"".join(self._pieces), self._size
+        self._pieces, self._depth, self._size = [], 0, 0
+        return _oversized(self._line, raw) if size > MAX_RECORD_BYTES else _parse(self._line, raw)
 
 
-def _items(entry: Entry) -> Iterator[Entry]:
-    """An array's items, each with its own line. An array that was cut short keeps its whole items."""
-    raw = entry.raw
-    if entry.problem is None and not (isinstance(entry.value, list) and entry.value):
-        if entry.value != []:
-            yield entry
-        return
-    depth = start = counted = 0
-    line = entry.line
-    for mark in _STRUCTURE.finditer(raw):
-        if mark[0] in (b"{", b"["):
-            depth += 1
-            if depth == 2:
-                start = mark.start()
-                line, counted = line + raw.count(b"\n", counted, start), start
-        elif mark[0] in (b"}", b"]"):
-            depth -= 1
-            if depth == 1:
-                yield _parse(line, raw[start : mark.end()])
-    if depth > 1:
-        yield _parse(line, raw[start:])
-    elif not start:
-        yield entry
+def _junk(number: int, text: bytes) -> Iterator[Entry]:
+    if text.strip(b" \t\r\n[],"):
+        yield Entry(number, text, problem="not a JSON object")
+
+
+def _oversized(number: int, raw: bytes) -> Entry:
+    problem = f"over the limit of {MAX_RECORD_BYTES // 2**20} MiB for a record or a line; write one call per line"
+    return Entry(number, raw[:_EXCERPT_BYTES], problem=problem)
 
 
 def _parse(line: int, raw: bytes) -> Entry:

@@ -27,9 +27,7 @@ class Prompt:
 
     @classmethod
     def of(cls, request: Request) -> "Prompt":
-        frame = {
-            field: value for field in _FRAME_FIELDS if (value := request.body.get(field)) not in (None, [])
-        }
+        frame = {field: value for field in _FRAME_FIELDS if (value := request.body.get(field)) not in (None, [])}
         opening = next((text_of(m) for m in request.conversation if m["role"] == "user"), "")
         lines = _LINE_BREAK.split(opening.strip())
         # A message of one line is all the user's. In a long one, instructions come first or last.

@@ -71,9 +71,7 @@ def _s3(url: str) -> Iterator[tuple[Any, str, str]]:
     try:
         yield boto3.client("s3"), bucket, key
     except (BotoCoreError, ClientError) as error:
-        raise MeraError(
-            f"{url} can't be read: {brief(error)}. Check the name and your AWS settings."
-        ) from error
+        raise MeraError(f"{url} can't be read: {brief(error)}. Check the name and your AWS settings.") from error
 
 
 def _list_s3(url: str) -> list[str]:

@@ -54,9 +54,9 @@ def mine_templates(texts: Sequence[Seen]) -> dict[str, Template]:
         if len(pool) < MIN_DATE_VALUES:
             break
         leader = pool[0]
-        outline = _outline(leader, [s for s in _spread(pool[1:], _CANDIDATES) if _related(leader, s)])
+        outline, family = _outline(leader, pool)
         if outline.slots:
-            found.update(_settle(outline, pool))
+            found.update(_settle(outline, family))
         found.setdefault(leader.text, Template(parts=(leader.text,)))
         pool = [seen for seen in pool if seen.text not in found]
     return found | {seen.text: Template(parts=(seen.text,)) for seen in pool}
@@ -75,16 +75,19 @@ def _related(a: Seen, b: Seen) -> bool:
     return a.tokens[:8] == b.tokens[:8] or overlap(set(a.tokens), set(b.tokens)) >= 0.4
 
 
-def _outline(leader: Seen, relatives: Sequence[Seen]) -> Template:
-    """What the leader shares with its relatives, with a wide-open slot wherever any of them differs."""
+def _outline(leader: Seen, pool: Sequence[Seen]) -> tuple[Template, Sequence[Seen]]:
+    """What the leader shares with its relatives, with a wide-open slot wherever any of them differs.
+
+    Also returns the pool without the texts that differ from the leader by fixed text inside such a slot.
+    """
     while True:
-        sample = _spread(relatives, _ALIGNED)
+        sample = _spread([seen for seen in _spread(pool[1:], _CANDIDATES) if _related(leader, seen)], _ALIGNED)
         outline = _align(leader, sample)
         phrase = _hidden_phrase(outline, [leader, *sample])
-        side = [seen for seen in relatives if phrase and (phrase in seen.text) == (phrase in leader.text)]
-        if not phrase or len(side) == len(relatives):
-            return outline
-        relatives = side
+        side = [seen for seen in pool if (phrase in seen.text) == (phrase in leader.text)] if phrase else pool
+        if len(side) == len(pool):
+            return outline, pool
+        pool = side
 
 
 def _align(leader: Seen, others: Sequence[Seen]) -> Template:
@@ -107,21 +110,28 @@ def _align(leader: Seen, others: Sequence[Seen]) -> Template:
 
 
 def _hidden_phrase(outline: Template, sample: Sequence[Seen]) -> str | None:
-    """A phrase inside a slot that many different values share: fixed text that only some relatives have."""
-    rows = [values for seen in sample if (values := outline.values(seen.text)) is not None]
+    """Fixed text that only some relatives have, right beside a slot.
+
+    It shows as a long phrase that many different values share, or as a word that arrives or leaves for good.
+    """
+    in_order = sorted(sample, key=lambda seen: seen.first)
+    rows = [values for seen in in_order if (values := outline.values(seen.text)) is not None]
+    fixed = "".join(outline.parts)
     for column in zip(*rows, strict=True):
-        counts = Counter(phrase for value in set(column) for phrase in _phrases(value))
-        shared = [
-            (n, phrase) for phrase, n in counts.items() if max(3, len(rows) / 10) <= n < len(set(column))
-        ]
-        if shared:
-            return max(shared)[1]
+        values = list(dict.fromkeys(column))
+        for length in (_PHRASE_TOKENS, 1):
+            counts = Counter(phrase for value in values for phrase in _phrases(value, length))
+            for phrase, n in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
+                if max(3, len(rows) / 10) <= n < len(values) and phrase not in fixed and not _DATE.search(phrase):
+                    at_an_end = max(sum(phrase in value for value in end) for end in (values[:n], values[-n:]))
+                    if length > 1 or (n <= len(values) - 3 and at_an_end >= n - min(n, len(values) - n) // 8):
+                        return phrase
     return None
 
 
-def _phrases(text: str) -> set[str]:
+def _phrases(text: str, length: int) -> set[str]:
     tokens = _TOKEN.findall(text)
-    return {"".join(tokens[i : i + _PHRASE_TOKENS]) for i in range(len(tokens) - _PHRASE_TOKENS + 1)}
+    return {"".join(tokens[i : i + length]) for i in range(len(tokens) - length + 1)}
 
 
 def _settle(outline: Template, pool: Sequence[Seen]) -> Iterator[tuple[str, Template]]:

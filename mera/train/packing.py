@@ -26,9 +26,7 @@ class Example:
         return self.prompt + self.answer[:-1]
 
 
-def shuffled_steps(
-    examples: Sequence[Example], batch_size: int, rng: random.Random
-) -> Iterator[list[Example]]:
+def shuffled_steps(examples: Sequence[Example], batch_size: int, rng: random.Random) -> Iterator[list[Example]]:
     """One epoch. A tape's calls go together because each one's prompt extends the last one's."""
     tapes: dict[str, list[Example]] = defaultdict(list)
     for example in examples:

@@ -45,15 +45,11 @@ def train_adapter(
     network = load_base(base)
     packed = supports_trees(network)
     lora = LoraConfig(r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear")
-    model: Any = get_peft_model(
-        network, lora
-    )  # Left in eval mode: dropout would make shared prefixes differ.
+    model: Any = get_peft_model(network, lora)  # Left in eval mode: dropout would make shared prefixes differ.
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
     rng = random.Random(settings.seed)
-    steps = [
-        step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)
-    ]
+    steps = [step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)]
 
     deadline = started + settings.max_minutes * 60 - _SAVE_SECONDS
     first_step = time.monotonic()
@@ -62,7 +58,7 @@ def train_adapter(
     for count, step in enumerate(steps, 1):
         step_started = time.monotonic()
         # The schedule follows whichever runs out first, the examples or the time.
-        warmth = min(1.0, max(done / _WARM_UP, count / 30))
+        warmth = min(1.0, max(done / _WARM_UP, count / 20))
         optimizer.param_groups[0]["lr"] = settings.learning_rate * warmth * (1 - done)
         loss = _accumulate_gradients(model, step, packed)
         if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():

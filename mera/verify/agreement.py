@@ -20,9 +20,7 @@ def is_free_text(reply: Reply) -> bool:
 def agreement(request: Request, reply: Reply, key: Reply, /) -> Verdict:
     """Key order and call ids are ignored. The order of calls is not, since an agent may run them in turn."""
     if key.tool_calls or reply.tool_calls:
-        agrees = len(reply.tool_calls) == len(key.tool_calls) and all(
-            map(_same_call, reply.tool_calls, key.tool_calls)
-        )
+        agrees = len(reply.tool_calls) == len(key.tool_calls) and all(map(_same_call, reply.tool_calls, key.tool_calls))
     elif is_free_text(key):
         return Verdict("unjudged", "free text")
     elif (expected := parse_container(key.content)) is not None:

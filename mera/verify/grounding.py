@@ -21,9 +21,7 @@ def learn_grounded(calls: Iterable[tuple[Request, Reply]]) -> tuple[str, ...]:
             seen[field] += 1
             if field not in invented and not _occurs(value, context):
                 invented.add(field)
-    return tuple(
-        sorted(field for field, n in seen.items() if n >= MIN_OBSERVATIONS and field not in invented)
-    )
+    return tuple(sorted(field for field, n in seen.items() if n >= MIN_OBSERVATIONS and field not in invented))
 
 
 def check_grounding(grounded: Iterable[str], request: Request, reply: Reply) -> Verdict:

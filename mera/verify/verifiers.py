@@ -46,9 +46,7 @@ class Verifiers(Record, frozen=True):
 
         def first_to_judge(request: Request, reply: Reply, key: Reply, /) -> Verdict:
             verdicts = (grade(request, reply, key) for grade in grades)
-            return next((v for v in verdicts if v.outcome != "unjudged"), None) or agreement(
-                request, reply, key
-            )
+            return next((v for v in verdicts if v.outcome != "unjudged"), None) or agreement(request, reply, key)
 
         return first_to_judge
 

@@ -56,9 +56,7 @@ class Workload:
     def open(cls, folder: Path) -> "Workload":
         root = folder.resolve()
         if not (root / SETTINGS_FILE).is_file():
-            raise InputError(
-                f"{root} has no {SETTINGS_FILE}. Run `mera init DIR`, or name a workload with -C DIR."
-            )
+            raise InputError(f"{root} has no {SETTINGS_FILE}. Run `mera init DIR`, or name a workload with -C DIR.")
         workload = cls(root, load_settings(root / SETTINGS_FILE, os.environ))
         if not workload.store.exists():
             workload.store.mkdir(exist_ok=True)

@@ -23,9 +23,7 @@ from mera.verify.verifiers import VerifySettings
 
 
 class WorkloadSettings(Record, frozen=True):
-    name: str = Field(
-        "workload", pattern=r"^[\w.-]{1,100}$", description="Of the registered model in MLflow."
-    )
+    name: str = Field("workload", pattern=r"^[\w.-]{1,100}$", description="Of the registered model in MLflow.")
     format_version: Literal[1] = Field(1, description="Of this file.")
 
 
@@ -35,13 +33,9 @@ class TeacherSettings(Record, frozen=True):
 
 
 class ServiceSettings(Record, frozen=True):
-    mlflow_uri: str | None = Field(
-        None, description="A tracking server. Unset: SQLite in the workload's folder."
-    )
+    mlflow_uri: str | None = Field(None, description="A tracking server. Unset: SQLite in the workload's folder.")
     prefect_api_url: str | None = Field(None, description="A Prefect server. Unset: one runs for each cycle.")
-    ray_address: str | None = Field(
-        None, description="A Ray cluster that shares this folder. Unset: a local Ray."
-    )
+    ray_address: str | None = Field(None, description="A Ray cluster that shares this folder. Unset: a local Ray.")
 
 
 class Settings(Record, frozen=True):
@@ -59,9 +53,7 @@ class Settings(Record, frozen=True):
     def for_logging(self) -> dict[str, str]:
         """Every setting but the addresses, which may hold a password."""
         values = ((f"{name}.{key}", value) for name, section in self for key, value in section)
-        return {
-            name: _without_login(str(value)) for name, value in values if not name.startswith("services.")
-        }
+        return {name: _without_login(str(value)) for name, value in values if not name.startswith("services.")}
 
 
 def _without_login(text: str) -> str:
@@ -112,9 +104,7 @@ def _from_text(text: str, field: FieldInfo | None) -> Any:
 def _explain(problem: Any, fields: Mapping[str, FieldInfo], origins: Mapping[str, str], path: Path) -> str:
     name, value = ".".join(map(str, problem["loc"][:2])), problem["input"]
     if problem["type"] != "extra_forbidden":
-        rule = (
-            "must be a list" if problem["type"] == "tuple_type" else problem["msg"].replace("Input", "it", 1)
-        )
+        rule = "must be a list" if problem["type"] == "tuple_type" else problem["msg"].replace("Input", "it", 1)
         return f"{origins.get(name, path)}: {name} is {value!r}, but {rule}. See docs/settings.md."
     if isinstance(value, dict) and value and "." not in name:
         name += f".{next(iter(value))}"

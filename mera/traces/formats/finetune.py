@@ -18,9 +18,7 @@ def recognises(record: Json) -> bool:
 def read(record: Json) -> Iterator[Call]:
     whole = clean_request(record)
     if len(whole.messages) > MAX_MESSAGES:
-        raise MalformedError(
-            f"{len(whole.messages)} messages, over the limit of {MAX_MESSAGES} a conversation"
-        )
+        raise MalformedError(f"{len(whole.messages)} messages, over the limit of {MAX_MESSAGES} a conversation")
     fields = {field: whole.body[field] for field in _REQUEST_FIELDS if field in whole.body}
     messages = [{k: v for k, v in message.items() if k != "weight"} for message in whole.messages]
     turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]

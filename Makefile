@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export AWS_EC2_METADATA_DISABLED := true
+
+.PHONY: install demo test test-quick lint format reference
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	touch $@
+
+# From scratch each time: a second cycle on the same traffic would have a champion to beat.
+demo: install
+	rm -rf build/demo
+	$(BIN)/mera demo build/demo
+	@echo "To put mera on your PATH: source $(BIN)/activate"
+
+test: install
+	$(BIN)/pytest
+
+test-quick: install
+	$(BIN)/pytest -m 'not slow'
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+reference: install
+	$(BIN)/python -m tests.reference
+
+bench-%: install
+	$(BIN)/python -m benchmarks.$* $(ARGS)

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from mera.core.telemetry import turn_off_telemetry
+
+turn_off_telemetry()
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in [name for name in os.environ if name.startswith("MERA_")]:
+    del os.environ[name]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model with random weights, by architecture."""
+    from tests.tiny import make_tiny_model
+
+    root = tmp_path_factory.mktemp("models")
+    return lambda kind: root / kind if (root / kind).exists() else make_tiny_model(root / kind, kind)
+
+
+@pytest.fixture
+def traces(tmp_path):
+    from tests.helpers import Traces
+
+    return Traces(tmp_path)

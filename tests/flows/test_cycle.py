@@ -1,0 +1,183 @@
+"""A tiny real cycle: Prefect, Ray, MLflow and a model that is really trained, driven through the command."""
+
+import ipaddress
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.helpers import calls, mera, mera_json, record, request, tool, write_log
+
+pytestmark = pytest.mark.slow
+SYSTEM = "Send each message to a team. Refund at most 50 dollars."
+TEAMS = {"invoice": "billing", "password": "security", "cancel": "returns"}
+
+
+def traffic(numbers, system=SYSTEM):
+    tools, topics = [tool("escalate", ["team"], team="string")], list(TEAMS)
+    return [
+        record(
+            request(f"{n} {topics[n % 3]}", system=system, tools=tools), calls("escalate", team=TEAMS[topics[n % 3]])
+        )
+        for n in numbers
+    ]
+
+
+def watch(*arguments):
+    """Run the command, and note the processes that it starts and the addresses that they use."""
+    command = [sys.executable, "-m", "mera", "--json", *map(str, arguments)]
+    seen, addresses = {}, set()
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                for child in [process, *process.children(recursive=True)]:
+                    seen[child] = " ".join(child.cmdline()) or seen.get(child, "")
+                    addresses |= {end.ip for c in child.net_connections("tcp") for end in (c.laddr, c.raddr) if end}
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=0.5)
+        out, err = process.communicate()
+    assert process.returncode == 0, err
+    return SimpleNamespace(result=json.loads(out), progress=err, processes=seen, addresses=addresses)
+
+
+@pytest.fixture(scope="module")
+def world(tiny, tmp_path_factory):
+    """Version 1 is trained and promoted. Version 2 has no time to learn anything."""
+    folder = tmp_path_factory.mktemp("cycle") / "my agent's 100%"
+    mera_json("init", folder)
+    (folder / "rules.py").write_text(
+        "print('noise')\ndef one_call(request, reply):\n    return len(reply.tool_calls) == 1\n"
+    )
+    settings = (
+        f"[workload]\nname = 'desk'\n[student]\nmodel = '{tiny('llama')}'\nmax_answer_tokens = 16\n"
+        "[gate]\nmax_quality_drop = 0.1\n[verify]\nchecks = ['rules:one_call']\n[train]\nlearning_rate = 0.005\n"
+    )
+    (folder / "mera.toml").write_text(settings)
+    first = watch("-C", folder, "cycle", write_log(folder / "log.jsonl", traffic(range(900))))
+    before = mera_json("-C", folder, "status")
+    mera_json("-C", folder, "promote", 1)
+    (folder / "mera.toml").write_text(settings + "max_minutes = 0.001\n")
+    return SimpleNamespace(folder=folder, first=first, before=before, second=mera_json("-C", folder, "cycle"))
+
+
+def test_a_student_that_learned_is_admitted_and_one_that_did_not_is_rejected(world):
+    first, second = world.first.result, world.second
+    assert (first["version"], first["verdict"]) == (1, "admitted")
+    assert first["report"]["student_share"] > 0.5
+    assert first["report"]["quality"] > 0.9
+    assert (second["version"], second["verdict"], second["report"]["parent"]) == (2, "rejected", 1)
+    assert "over the champion" in second["reason"]
+    assert [r["report"]["gate"]["look"] for r in (first, second)] == [1, 2]
+
+
+def test_report_is_the_cycles_own_object(world):
+    assert mera_json("-C", world.folder, "report", "champion") == world.first.result["report"]
+    text = mera("-C", world.folder, "report").stdout
+    assert text.startswith("Version 2: rejected.")
+    assert "agreement, not accuracy" in text
+
+
+def test_progress_has_our_stages_and_no_library_noise(world):
+    stages = {line.partition(":")[0] for line in world.first.progress.splitlines()}
+    assert stages == {
+        "Starting Prefect",
+        "Reading traces",
+        "Ingesting",
+        "Writing the SkillBook",
+        "Training the adapter",
+        "Calibrating the router",
+        "Replaying the gate split",
+        "Scoring the report split",
+        "Registering in MLflow",
+    }
+
+
+def test_the_services_are_real_stay_on_loopback_and_are_stopped(world):
+    commands = " ".join(world.first.processes.values())
+    assert "raylet" in commands
+    assert "prefect.server" in commands
+    assert "dashboard.py" not in commands  # It would probe the clouds' metadata addresses.
+    addresses = [ipaddress.ip_address(address.removeprefix("::ffff:")) for address in world.first.addresses]
+    assert addresses
+    assert [address for address in addresses if not address.is_loopback] == []
+    time.sleep(1)
+    assert [c for p, c in world.first.processes.items() if p.is_running() and p.status() != "zombie"] == []
+    with closing(sqlite3.connect(world.folder / ".mera" / "prefect" / "prefect.db")) as db:
+        assert db.execute("SELECT state_type FROM flow_run").fetchall() == [("COMPLETED",)] * 2
+
+
+def test_every_candidate_is_a_tagged_version_with_its_report(world):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(world.before["mlflow_uri"], world.before["mlflow_uri"])
+    for result, parent in ((world.first.result, "none"), (world.second, "1")):
+        version, report = client.get_model_version("desk", result["version"]), result["report"]
+        tags = {key: report[key] for key in ("verdict", "reason", "content_hash")}
+        assert version.tags.items() >= (tags | {"parent": parent, "data_snapshot": report["snapshot"]}).items()
+        assert "report.json" in [artifact.path for artifact in client.list_artifacts(version.run_id)]
+        assert client.get_run(version.run_id).data.metrics["cost_ratio"] == report["cost_ratio"]
+
+
+LOAD = """
+import json, sys, mlflow, pandas
+mlflow.set_tracking_uri(sys.argv[1])
+bodies = json.load(sys.stdin)
+one, two = (mlflow.pyfunc.load_model(f"models:/desk{name}") for name in ("@champion", "/2"))
+print(json.dumps([one.predict(bodies), one.predict(pandas.DataFrame(bodies)), two.predict(bodies[0])]))
+"""
+
+
+def test_mlflow_loads_and_runs_both_versions_from_anywhere(world, tmp_path):
+    bodies = [r["request"] for r in traffic(range(3000, 3060, 3)) + traffic([3000], "Another job.")]
+    command = [sys.executable, "-c", LOAD, world.before["mlflow_uri"]]
+    output = subprocess.check_output(command, input=json.dumps(bodies), text=True, cwd=tmp_path)
+    champion, from_frame, refused = json.loads(output.splitlines()[-1])
+    served = [result["message"]["tool_calls"][0]["function"] for result in champion if result["message"]]
+    assert {"name": "escalate", "arguments": '{"team":"billing"}'} in served
+    assert champion[-1] == {"served_by": "teacher", "reason": "unknown signature", "message": None}
+    assert [result["served_by"] for result in from_frame] == [result["served_by"] for result in champion]
+    assert refused[0]["served_by"] == "teacher"
+
+
+def test_replay_stores_nothing_and_one_changed_number_sends_every_call_to_the_teacher(world, tmp_path):
+    log = write_log(
+        tmp_path / "new.jsonl", traffic(range(900, 960)) + traffic(range(960, 1000), SYSTEM.replace("50", "60"))
+    )
+    scores = mera_json("-C", world.folder, "replay", 1, log)
+    assert (scores["slices"], scores["teacher_reasons"]["unknown signature"]) == (100, 40)
+    assert scores["signatures"]["unknown"]["student_share"] == 0
+    assert 0.3 < scores["student_share"] <= 0.6
+    assert mera_json("-C", world.folder, "sql", "SELECT count(*) AS n FROM slices") == [{"n": 900}]
+
+
+def test_promotion_needs_admission_or_a_reason_and_always_a_whole_state(world, tmp_path):
+    folder = shutil.copytree(world.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("training"))
+    assert (world.before["champion"], world.before["canary"], world.before["previous"]) == (None, None, None)
+    for version, cause in ((2, "was not admitted"), (9, "no version '9'")):
+        refused = mera("-C", folder, "promote", version)
+        assert refused.returncode == 2
+        assert cause in refused.stderr
+    forced = mera_json("-C", folder, "promote", 2, "--force", "--reason", "a drill")
+    assert forced == {"champion": 2, "canary": None, "previous": 1}
+    state = folder / ".mera" / "states" / world.first.result["report"]["content_hash"]
+    (state / "adapter" / "adapter_model.safetensors").write_bytes(b"")
+    damaged = mera("-C", folder, "promote", 1, "--force", "--reason", "anyway")
+    assert damaged.returncode == 1
+    assert "corrupted" in damaged.stderr
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wanted"),
+    [([{"CPU": 2}, {"CPU": 8}], {"CPU": 8}), ([{"CPU": 64}, {"CPU": 1, "GPU": 4}], {"CPU": 1, "GPU": 1})],
+)
+def test_a_trial_asks_for_what_one_node_has(nodes, wanted):
+    from mera.tasks.cluster import trial_resources
+
+    assert trial_resources(nodes) == wanted

@@ -1,0 +1,115 @@
+"""Calibration, the gate and the report together, on a scripted student."""
+
+import re
+import zlib
+
+import pytest
+
+from mera.core.errors import InputError
+from mera.gate.candidate import Contender, calibrate, judge
+from mera.gate.cost import Prices
+from mera.gate.decide import GateSettings
+from mera.gate.evidence import judged_skills, require_evidence
+from mera.gate.looks import Look
+from mera.gate.report import score
+from mera.models.student import StudentSettings, pin_student
+from mera.runtime.state import hash_adapter
+from tests.helpers import TOOLS, ScriptedModel, Traces, order_log, record, request, skillbook, state_of
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    traces = Traces(tmp_path_factory.mktemp("candidate"))
+    chat = [record(request(f"Tell me story {n}", tools=TOOLS), "Once upon a time it rained.") for n in range(800)]
+    traces.add(order_log(3200) + chat)
+    return traces.dataset()
+
+
+def student(text):
+    """Wrong, in a way that passes the checks, on a tenth of the orders. It is less sure of those."""
+    if not (order := re.search(r"A\d+", text)):
+        return ""
+    luck = zlib.crc32(text.encode()) % 1000 / 1000
+    return f"{'refund' if luck > 0.9 else 'find order'}\norder id: {order[0]}", -luck
+
+
+def run(data, candidate, champion=None):
+    routing = calibrate(candidate, data.splits["calibrate"], GateSettings())
+    look = Look(1, data.splits["gate"])
+    return judge(candidate, routing, champion, look, data.splits["report"], GateSettings(), Prices())
+
+
+def scripted(state, script):
+    return Contender(state, lambda: ScriptedModel(script))
+
+
+def test_a_good_student_is_admitted_for_what_it_can_do_and_free_text_stays_with_the_teacher(data):
+    judged = run(data, scripted(state_of(data), student))
+    scores = score(judged.report_outcomes, Prices())
+    assert judged.decision.verdict == "admitted"
+    assert 0.65 < scores.student_share < 0.8
+    assert scores.false_accept_rate < 0.02
+    assert scores.ungradable_share == pytest.approx(0.2, abs=0.05)
+    assert scores.teacher_reasons["routed to the teacher"] == round(scores.ungradable_share * scores.slices)
+
+
+def test_the_champion_again_saves_nothing(data):
+    first = run(data, scripted(state_of(data), student))
+    again = run(data, scripted(state_of(data), student), champion=scripted(first.state, student))
+    assert again.decision.verdict == "rejected"
+    assert "5% over the champion" in again.decision.reason
+
+
+def test_a_student_that_is_confidently_wrong_is_rejected(data):
+    assert run(data, scripted(state_of(data), lambda _: "refund")).decision.verdict == "rejected"
+
+
+def test_an_answer_that_nothing_can_grade_is_never_counted_right(data):
+    judged = run(data, scripted(state_of(data), lambda text: "> rain" if "story" in text else ""))
+    assert judged.decision.verdict == "rejected"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [("flipped bytes", "corrupted"), ("wrong names", "weights don't load"), ("noise", "No operating point saves")],
+)
+def test_a_damaged_adapter_is_refused(data, tiny, tmp_path, damage, reason):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    from mera.train.packing import Example
+    from mera.train.settings import TrainSettings
+    from mera.train.sft import train_adapter
+
+    train_adapter(tiny("llama"), [Example("t", [5], [6])], TrainSettings(), tmp_path)
+    trained, path = hash_adapter(tmp_path), tmp_path / "adapter_model.safetensors"
+    torch.manual_seed(0)
+    prefix = "x." if damage == "wrong names" else ""
+    save_file({prefix + name: torch.randn_like(tensor) for name, tensor in load_file(path).items()}, path)
+    base = pin_student(StudentSettings(model=str(tiny("llama"))), tmp_path)
+    state = state_of(data, base=base, adapter_files=trained if damage == "flipped bytes" else hash_adapter(tmp_path))
+    judged = run(data, Contender(state, lambda: state.load_model(tmp_path)))
+    assert (judged.decision.verdict, judged.state.point) == ("rejected", None)
+    assert reason in judged.decision.reason
+
+
+def test_too_little_traffic_is_refused_with_the_number_that_would_do(traces):
+    traces.add(order_log(400))
+    data = traces.dataset()
+    with pytest.raises(InputError, match=f"needs {160 - len(data.splits['gate'])} more slices.*max_quality_drop"):
+        require_evidence(data, {}, GateSettings())
+
+
+def test_a_spent_budget_is_refused_before_training(data):
+    require_evidence(data, {}, GateSettings())
+    with pytest.raises(InputError, match="looked at them 20 times"):
+        require_evidence(data, {slice.tape_id: 20 for slice in data.splits["gate"]}, GateSettings())
+
+
+def test_a_signature_that_the_gate_did_not_see_is_not_served(traces):
+    traces.add([*order_log(200), *order_log(200, start=200, system="Quite another job.")])
+    data = traces.dataset()
+    seen = [slice for slice in data.splits["gate"] if slice.request.instructions == "Help the customer."]
+    assert len(skillbook(data).skills) == 2
+    assert list(judged_skills(skillbook(data), Look(1, seen)).skills) == [seen[0].signature]

@@ -1,0 +1,60 @@
+"""The gate's error rates, measured on seeded traffic whose true drop is known."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binom
+
+from benchmarks.gate import MARGIN, TRAFFIC, admission_rate, fishing_rate, ladder_rates
+from mera.gate.bounds import Drop
+from mera.gate.looks import alpha_of
+
+BEYOND = MARGIN * 1.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("traffic", TRAFFIC)
+@pytest.mark.parametrize("tapes", [200, 600])
+def test_a_candidate_just_beyond_the_margin_is_rarely_admitted(traffic, tapes):
+    assert admission_rate(traffic, BEYOND, tapes, runs=500) <= 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("traffic", [name for name in TRAFFIC if name != "noisy teacher"])
+def test_a_clearly_good_candidate_is_usually_admitted(traffic):
+    assert admission_rate(traffic, 0.003, 900, runs=100) >= 0.9
+
+
+@pytest.mark.slow
+def test_testing_many_points_in_order_keeps_the_error_rate():
+    admitted, beyond_margin = ladder_rates(runs=300)
+    assert admitted >= 0.9
+    assert beyond_margin <= 0.05
+
+
+@pytest.mark.slow
+def test_running_again_and_again_does_not_fish_for_an_admission():
+    assert fishing_rate(looks=10, runs=300) <= 0.05 < fishing_rate(looks=10, runs=300, ledger=False)
+
+
+@pytest.mark.parametrize("n", [150, 158, 160, 250, 400, 777, 1400])
+def test_with_independent_calls_the_exact_error_rate_is_within_the_level(n):
+    admitted = [k for k in range(40) if Drop(n, k).upper(0.04) <= MARGIN]
+    assert binom.pmf(admitted, n, MARGIN).sum() <= 0.04
+
+
+def test_all_looks_together_spend_one_budget():
+    assert 0.0499 < sum(alpha_of(look, 0.05) for look in range(1, 10_000)) <= 0.05
+
+
+@given(st.lists(st.tuples(st.sampled_from("abcdefgh"), st.integers(-1, 1)), min_size=1, max_size=60))
+def test_the_limits_enclose_the_observed_drop_and_widen_with_confidence(differences):
+    drop = Drop.of(differences)
+    assert drop.observed == pytest.approx(np.mean([difference for _, difference in differences]))
+    assert drop.lower(0.01) <= drop.lower(0.05) <= drop.observed <= drop.upper(0.05) <= drop.upper(0.01)
+
+
+def test_a_perfect_student_needs_the_textbook_number_of_slices():
+    assert Drop(0).slices_needed(0.02, 0.05) == 149
+    assert Drop(100, losses=3).slices_needed(0.02, 0.05) is None

@@ -1,0 +1,126 @@
+"""Builders for requests, logs and a scripted student."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from mera.core.chat import Reply, Request, ToolCall
+from mera.models.protocol import Completion
+from mera.models.student import BaseModelRef, Limits
+from mera.runtime.state import State
+from mera.skills.book import SkillSettings
+from mera.skills.mining import build_skillbook
+from mera.traces.dataset import load_dataset
+from mera.traces.ingest import ingest
+from mera.traces.lake import Lake
+from mera.traces.sources import find_sources
+from mera.traces.sql import query
+from mera.verify.verifiers import Verifiers, verify_recorded
+
+ROOT = Path(__file__).parent.parent
+
+
+def tool(name, required=(), **properties):
+    schema = {"type": "object", "properties": {k: {"type": t} for k, t in properties.items()}, "required": [*required]}
+    return {"type": "function", "function": {"name": name, "parameters": schema | {"additionalProperties": False}}}
+
+
+TOOLS = [tool("find_order", ["order_id"], order_id="string"), tool("refund", order_id="string", amount="number")]
+
+
+def request(*texts, system="Help the customer.", **fields):
+    """The texts are the user's and the assistant's in turn."""
+    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+    return Request({"model": "big", "messages": [{"role": "system", "content": system}, *turns], **fields})
+
+
+def calls(name, **arguments):
+    return Reply(tool_calls=(ToolCall(name, json.dumps(arguments)),))
+
+
+def record(asked, reply, id=None, finish_reason="stop", usage=None, **extra):
+    message = (Reply(reply) if isinstance(reply, str) else reply).to_message()
+    response = {"id": id, "choices": [{"message": message, "finish_reason": finish_reason}], "usage": usage}
+    return {"request": asked.body, "response": response, **extra}
+
+
+def order_log(count, start=0, **fields):
+    """One-call tapes, each about another order."""
+    return [
+        record(
+            request(f"Where is A{n}?", tools=TOOLS, **fields), calls("find_order", order_id=f"A{n}"), timestamp=n + 1
+        )
+        for n in range(start, start + count)
+    ]
+
+
+def write_log(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+class Traces:
+    """A lake in a folder."""
+
+    def __init__(self, folder):
+        self.folder, self.lake = folder, Lake(folder / "lake")
+
+    def add(self, records):
+        return self.add_file(write_log(self.folder / "log.jsonl", records))
+
+    def add_file(self, *paths):
+        return ingest(self.lake, find_sources(map(str, paths)))
+
+    def sql(self, text):
+        return [tuple(row.values()) for row in query(self.lake.head(), text)]
+
+    def dataset(self, limit=10_000):
+        return load_dataset(self.lake.head(), dict.fromkeys(("train", "calibrate", "gate", "report"), limit))
+
+
+def judged_train(data, verifiers=Verifiers()):  # noqa: B008
+    check, grade = verifiers.check(), verifiers.grade()
+    return [(slice, verify_recorded(check, grade, slice)) for slice in data.splits["train"]]
+
+
+def skillbook(data, verifiers=Verifiers(), **settings):  # noqa: B008
+    count_words = lambda text: len(text.split())  # noqa: E731
+    return build_skillbook(judged_train(data, verifiers), data.signatures, SkillSettings(**settings), count_words)
+
+
+def state_of(data, verifiers=Verifiers(), **fields):  # noqa: B008
+    defaults = {
+        "base": BaseModelRef(name="scripted", revision="0"),
+        "adapter_files": {},
+        "limits": Limits(prompt_tokens=500, answer_tokens=30),
+        "backend": "scripted",
+        "skillbook": skillbook(data, verifiers),
+        "verifiers": verifiers,
+    }
+    return State(**defaults | fields)
+
+
+class ScriptedModel:
+    """Answers with `script(last turn's text)`: a text, or a text and its confidence."""
+
+    def __init__(self, script):
+        self.script, self.chats = script, []
+
+    async def complete(self, chat, /):
+        self.chats.append(chat)
+        answer = self.script(chat[-1].text)
+        text, confidence = (answer, -0.01) if isinstance(answer, str) else answer
+        return Completion(text, confidence, True, 20, len(text.split()) + 1)
+
+
+def mera(*arguments, **options):
+    """Run the real command."""
+    command = [sys.executable, "-m", "mera", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **options)
+
+
+def mera_json(*arguments, **options):
+    done = mera("--json", *arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)

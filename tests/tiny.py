@@ -1,0 +1,57 @@
+"""Tiny models with random weights and a tokenizer of their own, so that tests download nothing."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from mera.core.chat import Reply, Request
+from mera.demo.traffic import generate
+from mera.models.answers import write_answer
+from mera.models.render import render
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+NO_SYSTEM_ROLE = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+    "<|im_start|>{{ m.role }} {{ m.content | trim }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
+)
+_SHAPE = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
+_GATED = _SHAPE | {"intermediate_size": 128, "num_key_value_heads": 2}
+ARCHITECTURES = {
+    "llama": (transformers.LlamaConfig, _GATED, CHATML),
+    "gpt2": (transformers.GPT2Config, _SHAPE, NO_SYSTEM_ROLE),
+    "windowed": (transformers.MistralConfig, _GATED | {"sliding_window": 16}, CHATML),
+}
+
+
+def make_tiny_model(folder, kind):
+    config, shape, template = ARCHITECTURES[kind]
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=_tokenizer(), eos_token="<|endoftext|>")
+    tokenizer.add_tokens(["<tool_call>"])
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    config = config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def _tokenizer():
+    texts = ["system user assistant"] * 20
+    for record in generate(200):
+        request, reply = Request(record["request"]), Reply.from_message(record["response"]["choices"][0]["message"])
+        texts += [*(turn.text for turn in render(request, "", ())), write_answer(request, reply)]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=600,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer

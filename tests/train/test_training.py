@@ -1,0 +1,106 @@
+import random
+
+import pytest
+
+from mera.core.errors import InputError
+from mera.demo.traffic import generate
+from mera.models.student import Limits
+from tests.helpers import judged_train, order_log, record, request, skillbook
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def select(traces, tiny):
+    def run(log, kind="llama", prompt_tokens=500, answer_tokens=50):
+        from mera.models.tokens import ChatTokenizer
+        from mera.train.examples import select_examples
+
+        traces.add(log)
+        data, tokenizer = traces.dataset(), ChatTokenizer(tiny(kind))
+        limits = Limits(prompt_tokens=prompt_tokens, answer_tokens=answer_tokens)
+        return select_examples(judged_train(data), skillbook(data), tokenizer, limits), tokenizer, data
+
+    return run
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_tree_has_the_loss_and_gradients_of_plain_rows_on_far_fewer_tokens(select, tiny, kind):
+    import torch
+
+    from mera.models.network import load_base
+    from mera.models.tree import PrefixTree
+    from mera.train.packing import packed_loss, plain_loss
+
+    examples, model = select(list(generate(60)), kind)[0].examples[:12], load_base(tiny(kind)).float()
+    results = []
+    for loss in (packed_loss(model, examples), sum(plain_loss(model, example) for example in examples)):
+        results.append((loss.detach(), torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    tree = PrefixTree()
+    for example in examples:
+        tree.add(example.inputs)
+    assert len(tree) < 0.4 * sum(len(example.inputs) for example in examples)
+
+
+def test_the_loss_covers_answers_and_their_terminator_but_no_tool_output_or_free_text(select):
+    selection, tokenizer, data = select(list(generate(60)))
+    answers = [tokenizer.decode(example.answer) for example in selection.examples]
+    assert all(answer.endswith("<|im_end|>") and "[tool]" not in answer and "{" not in answer for answer in answers)
+    assert any('[tool] {"status"' in tokenizer.decode(example.prompt) for example in selection.examples)
+    assert answers.count("<|im_end|>") == sum(not s.output.tool_calls for s in data.splits["train"]) > 0
+
+
+def test_what_is_left_out_is_counted_never_cut(select):
+    log = order_log(100)
+    for item in log[:20]:
+        item["request"]["messages"][1]["content"] += " padding" * 300
+    for item in log[20:40]:
+        item["response"]["choices"][0]["finish_reason"] = "length"
+    selection, _, data = select(log)
+    train = data.splits["train"]
+    assert selection.left_out == {
+        "prompt over student.max_prompt_tokens": sum("padding" in str(s.request.messages) for s in train),
+        "recorded answer failed: cut off at the token limit": sum(bool(s.defect) for s in train),
+    }
+    assert len(selection.examples) + sum(selection.left_out.values()) == len(train)
+
+
+def test_traffic_that_is_all_free_text_is_refused_before_training(select):
+    selection, *_ = select([record(request(f"q{n}"), "Here is a long and friendly answer.") for n in range(50)])
+    with pytest.raises(InputError, match=r"free text that nothing can grade.*add a grade"):
+        selection.require_answers()
+
+
+def test_steps_and_rows_keep_every_example_whole(select):
+    from mera.train.packing import rows_of, shuffled_steps
+
+    examples = select(list(generate(60)))[0].examples
+    rows = [row for step in shuffled_steps(examples, 8, random.Random(0)) for row in rows_of(step, 150)]
+    assert sorted(id(example) for row in rows for example in row) == sorted(map(id, examples))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "windowed"])
+def test_training_lowers_the_loss(select, tiny, tmp_path, kind):
+    from mera.train.settings import TrainSettings
+    from mera.train.sft import train_adapter
+
+    examples, history = select(list(generate(60)), kind)[0].examples, []
+    done = train_adapter(tiny(kind), examples, TrainSettings(learning_rate=1e-2, epochs=4), tmp_path, history.append)
+    assert done.loss < 0.7 * history[0].loss
+    assert (done.examples, done.done, done.packed) == (4 * len(examples), 1, kind != "windowed")
+
+
+def test_training_ends_within_its_minutes_with_the_schedule_run_down(select, tiny, tmp_path, monkeypatch):
+    import itertools
+    import types
+
+    from mera.train import sft
+    from mera.train.settings import TrainSettings
+
+    monkeypatch.setattr(sft, "time", types.SimpleNamespace(monotonic=itertools.count().__next__))
+    examples = select(list(generate(60)))[0].examples
+    done = sft.train_adapter(tiny("llama"), examples, TrainSettings(max_minutes=1, epochs=100), tmp_path)
+    assert 50 < done.seconds <= 60
+    assert done.done > 0.95
+    assert (tmp_path / "adapter_model.safetensors").exists()
