@@ -15,6 +15,8 @@ from mera.train.packing import Example, packed_loss, plain_loss, rows_of, shuffl
 from mera.train.settings import TrainSettings
 
 _ROW_NODES = {"cpu": 1024, "cuda": 4096}
+# LoRA+: B starts at zero and has further to go than A, and the adapter learns sooner when B moves faster.
+_SPEEDS = {"lora_A": 1, "lora_B": 10}
 _WARM_UP = 0.03
 _SAVE_SECONDS = 2.0
 
@@ -46,8 +48,12 @@ def train_adapter(
     packed = supports_trees(network)
     lora = LoraConfig(r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear")
     model: Any = get_peft_model(network, lora)  # Left in eval mode: dropout would make shared prefixes differ.
-    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+    weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    groups = [
+        {"params": [parameter for name, parameter in weights.items() if f".{matrix}." in name], "speed": speed}
+        for matrix, speed in _SPEEDS.items()
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
     rng = random.Random(settings.seed)
     steps = [step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)]
 
@@ -59,9 +65,10 @@ def train_adapter(
         step_started = time.monotonic()
         # The schedule follows whichever runs out first, the examples or the time.
         warmth = min(1.0, max(done / _WARM_UP, count / 20))
-        optimizer.param_groups[0]["lr"] = settings.learning_rate * warmth * (1 - done)
+        for group in optimizer.param_groups:
+            group["lr"] = settings.learning_rate * group["speed"] * warmth * (1 - done)
         loss = _accumulate_gradients(model, step, packed)
-        if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
+        if torch.nn.utils.clip_grad_norm_(weights.values(), 1.0).isfinite():
             optimizer.step()
             recent_loss += (loss - recent_loss) / min(count, 20)
         optimizer.zero_grad()

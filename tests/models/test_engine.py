@@ -21,7 +21,7 @@ def adapter(tiny, tmp_path):
         from mera.train.settings import TrainSettings
         from mera.train.sft import train_adapter
 
-        train_adapter(tiny(kind), [Example("t", [5, 6], [7, 2])], TrainSettings(learning_rate=0.1), tmp_path / kind)
+        train_adapter(tiny(kind), [Example("t", [5, 6], [7, 2])], TrainSettings(learning_rate=0.01), tmp_path / kind)
         return tmp_path / kind
 
     return make

@@ -86,7 +86,7 @@ def test_training_lowers_the_loss(select, tiny, tmp_path, kind):
     from mera.train.sft import train_adapter
 
     examples, history = select(list(generate(60)), kind)[0].examples, []
-    done = train_adapter(tiny(kind), examples, TrainSettings(learning_rate=1e-2, epochs=4), tmp_path, history.append)
+    done = train_adapter(tiny(kind), examples, TrainSettings(learning_rate=2e-3, epochs=4), tmp_path, history.append)
     assert done.loss < 0.7 * history[0].loss
     assert (done.examples, done.done, done.packed) == (4 * len(examples), 1, kind != "windowed")
 
