@@ -14,7 +14,7 @@ _MAX_CHARS = 2000
 
 
 class RoutingSettings(Record, frozen=True):
-    max_slices: int = Field(1500, ge=1, description="The most recent slices of the calibrate split to use.")
+    max_slices: int = Field(1000, ge=1, description="The most recent slices of the calibrate split to use.")
 
 
 def features(request: Request, signature: str) -> dict[str, float]:
