@@ -17,7 +17,8 @@ def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
     workload, settings, prices = plan.workload, plan.workload.settings.gate, plan.workload.settings.prices
     parent = workload.registry().aliases()["champion"]
     champion = _contender(workload, parent) if parent else None
-    workload.ledger.record(plan.look)
+    if routing.points:  # With none, nothing can be admitted, so the look is free.
+        workload.ledger.record(plan.look)
     judged = judge(trained.contender, routing, champion, plan.look, plan.data.splits["report"], settings, prices)
     scores = score(judged.report_outcomes, prices)
     return Report(

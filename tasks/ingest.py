@@ -15,4 +15,5 @@ def ingest_traces(workload: Workload, paths: Sequence[str]) -> Plan:
     if paths:
         result = ingest(workload.lake, find_sources(paths))
         progress.report("Ingesting", 1, result.summary)
+    workload.registry().aliases()  # An MLflow that is down should fail the cycle now, not after training.
     return Plan(workload)

@@ -28,7 +28,7 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
     from mera.gate.report import score
     from mera.runtime.cascade import Student
     from mera.runtime.state import adapter_of, open_state
-    from mera.traces.dataset import read_slices
+    from mera.traces.dataset import count_in_train, read_slices
     from mera.traces.sources import find_sources
 
     with session.workload() as workload:
@@ -40,10 +40,13 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
         skipped = f"{len(rejected):,} bad records were skipped.{first}" if rejected else ""
         if not slices:
             raise InputError(f"There are no calls to replay in {', '.join(paths)}. {skipped}".strip())
+        in_train = count_in_train(workload.lake.head(), slices)
         student = Student(state, state.load_model(adapter_of(folder)))
         scores = score(replay_slices(student, state.verifiers.grade(), slices, "Replaying"), workload.settings.prices)
     text = f"Version {found.number} on {scores.slices:,} calls:\n{scores_text(scores)}\n{skipped}".strip()
-    session.show(scores.model_dump(mode="json") | {"skipped": len(rejected)}, text)
+    if in_train:
+        text += f"\n{in_train:,} of these calls are in the train split, so the figures flatter the student."
+    session.show(scores.model_dump(mode="json") | {"skipped": len(rejected), "in_train": in_train}, text)
 
 
 @command
@@ -77,6 +80,10 @@ def promote(session: Session, version: str, force: bool, reason: str) -> None:
 
         registry = workload.registry()
         found = registry.version(version)
+        replaced = registry.aliases()["champion"]
         promote_version(registry, found, workload.states, reason if force else None)
         aliases = registry.aliases()
-    session.show(aliases, f"Version {found.number} is the champion.")
+    text = f"Version {found.number} is the champion."
+    if replaced not in (None, found.number) and found.parent != str(replaced):
+        text += f" The gate never compared its cost with that of version {replaced}, which it replaces."
+    session.show(aliases, text)

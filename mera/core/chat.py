@@ -140,7 +140,7 @@ def clean_message(message: Any, where: str) -> Json:
         message = dict(message)
         calls = [{"type": "function", "function": message.pop("function_call")}]
     if not calls:
-        return message
+        return dict(message)
     if not isinstance(calls, list):
         raise MalformedError(f"`{where}.tool_calls` is not a list")
     return {**message, "tool_calls": [_clean_call(call, f"{where}.tool_calls") for call in calls]}

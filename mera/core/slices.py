@@ -1,11 +1,13 @@
 """One recorded model call."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from mera.core.chat import Reply, Request
 
 Split = Literal["train", "calibrate", "gate", "report"]
+_CHARS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,12 @@ class Usage:
     output_tokens: int
     cached_tokens: int = 0
     estimated: bool = False
+
+    @classmethod
+    def estimate(cls, input_chars: int, output_chars: int) -> "Usage":
+        return cls(
+            math.ceil(input_chars / _CHARS_PER_TOKEN), math.ceil(output_chars / _CHARS_PER_TOKEN), estimated=True
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a set of outcomes costs, against always asking the teacher."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from pydantic import Field
 
@@ -35,8 +36,22 @@ def teacher_dollars(outcomes: Sequence[Outcome], prices: Prices) -> float:
 
 def cost_ratio(outcomes: Sequence[Outcome], prices: Prices) -> float:
     attempts = sum(prices.student(outcome.student_usage) for outcome in outcomes if outcome.student_usage)
-    fallbacks = teacher_dollars([outcome for outcome in outcomes if not outcome.served], prices)
-    return (attempts + fallbacks) / teacher_dollars(outcomes, prices)
+    return (attempts + sum(map(prices.teacher, _fallback_usage(outcomes)))) / teacher_dollars(outcomes, prices)
+
+
+def _fallback_usage(outcomes: Sequence[Outcome]) -> Iterator[Usage]:
+    """A turn that the student took never reached the teacher, so the teacher can't have cached it."""
+    warm: dict[str, int] = {}
+    missed: set[str] = set()
+    for outcome in outcomes:
+        tape, usage = outcome.tape_id, outcome.teacher_usage
+        warm.setdefault(tape, usage.cached_tokens)
+        if outcome.served:
+            missed.add(tape)
+        else:
+            yield replace(usage, cached_tokens=min(usage.cached_tokens, warm[tape])) if tape in missed else usage
+            warm[tape] = usage.input_tokens
+            missed.discard(tape)
 
 
 def cost_ratio_1_to_10(outcomes: Sequence[Outcome]) -> float:

@@ -131,7 +131,7 @@ def slices_short(drop: Drop, look: int, settings: GateSettings) -> int | None:
 
 
 def how_to_get(more: int, have: int, settings: GateSettings) -> str:
-    text = f"It needs {more:,} more slices in the gate split: ingest about {round(more / HELD_OUT_SHARE):,} more calls"
+    text = f"It needs {more:,} more slices in the gate split: ingest about {round(more / HELD_OUT_SHARE):,} new calls"
     return text + (f" and raise gate.max_slices to {have + more}." if have + more > settings.max_slices else ".")
 
 

@@ -122,7 +122,11 @@ def break_even_calls(scores: Scores, training: TrainingFacts, prices: Prices) ->
 def notes_on(scores: Scores, data: Dataset, training: TrainingFacts, prices: Prices) -> tuple[str, ...]:
     """What a reader needs in order not to over-read the figures."""
     left_out = "; ".join(f"{n:,} {reason}" for reason, n in list(training.left_out.items())[:3])
+    openings = {slice.tape_id: slice for slice in reversed(data.splits["report"])}.values()
+    midway = sum(any(m["role"] == "assistant" for m in slice.request.messages) for slice in openings) / len(openings)
     notes = {
+        f"{midway:.0%} of tapes start in mid-conversation. If your agent trims its history, log a conversation_id: "
+        "without one, a conversation is spread over the splits and these figures are too good.": midway > 0.2,
         "Where the recorded answer is the only key, quality is agreement, not accuracy. The teacher is taken "
         "to agree with itself every time, so the verdict is conservative.": True,
         f"{scores.ungradable_share:.0%} of calls can't be graded (free text or a cut-off answer). They stay with the "

@@ -8,13 +8,15 @@ from mera.runtime.state import open_state
 
 
 def promote(registry: Registry, version: Version, states: Path, forced_because: str | None = None) -> None:
-    """Force overrides the gate's verdict. Nothing overrides a damaged state."""
+    """Force overrides the gate's verdict. Nothing overrides a damaged state, or a changed check or model."""
     if version.verdict != "admitted" and not forced_because:
         raise InputError(
             f"Version {version.number} was not admitted ({version.verdict}). {version.reason} "
             "To serve it anyway, add --force --reason TEXT."
         )
-    open_state(states / version.content_hash)
+    state = open_state(states / version.content_hash)
+    state.verifiers.check()
+    state.base.folder()
     if forced_because:
         registry.tag(version.number, "forced_because", forced_because)
     champion = registry.aliases()["champion"]

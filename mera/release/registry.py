@@ -23,6 +23,7 @@ class Version:
     reason: str
     content_hash: str
     report_id: str
+    parent: str
 
 
 class Registry:
@@ -106,7 +107,9 @@ class Registry:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return None
-        return Version(number, *(tags.get(key, "") for key in ("verdict", "reason", "content_hash", "report_id")))
+        return Version(
+            number, *(tags.get(key, "") for key in ("verdict", "reason", "content_hash", "report_id", "parent"))
+        )
 
     def _exists(self) -> bool:
         return bool(self._client.search_registered_models(f"name = '{self._name}'"))

@@ -72,7 +72,8 @@ class Student:
             return Attempt("student", reason="prompt too long", signature=signature)
         except Exception:
             logger.exception("The student failed")
-            return Attempt("student", reason="student failed", usage=Usage(0, 0), signature=signature)
+            usage = Usage.estimate(sum(len(turn.text) for turn in chat), 0)
+            return Attempt("student", reason="student failed", usage=usage, signature=signature)
 
         usage = Usage(completion.input_tokens, completion.output_tokens)
         outcome = self._checked(request, skill, completion)

@@ -1,6 +1,5 @@
 """A model call as a reader found it, before it has a tape or a signature."""
 
-import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -9,8 +8,7 @@ from typing import Any
 from mera.core.chat import INSTRUCTION_ROLES, Reply, Request, text_of
 from mera.core.slices import Usage
 from mera.core.values import Json, digest, dumps
-
-_CHARS_PER_TOKEN = 4
+from mera.traces.signatures import Prompt
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,12 @@ class Call:
         """The same for every record of this call."""
         # The content is included because mocks and some proxies give every response one id.
         occasion = self.response_id or (self.timestamp and self.timestamp.isoformat())
-        return digest([occasion, self.tape_name, self.request.instructions, list(self.request.tools), self.end])
+        tools = list(self.request.tools) if self.response_id else self.prompt.frame
+        return digest([occasion, self.tape_name, self.request.instructions, tools, self.end])
+
+    @cached_property
+    def prompt(self) -> Prompt:
+        return Prompt.of(self.request)
 
     @property
     def end(self) -> str:
@@ -55,8 +58,7 @@ class Call:
             return self.usage
         tools = self.request.body.get("tools")
         sent = sum(map(_chars, self.request.messages)) + (len(dumps(tools)) if tools else 0)
-        tokens = (math.ceil(n / _CHARS_PER_TOKEN) for n in (sent, _chars(self.output)))
-        return Usage(next(tokens), next(tokens), estimated=True)
+        return Usage.estimate(sent, _chars(self.output))
 
 
 def gist(message: Json) -> list[Any]:

@@ -1,6 +1,6 @@
 """What a cycle reads from a snapshot: each split's slices, less those that are no evidence."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,12 @@ from mera.traces.lake import Snapshot
 from mera.traces.signatures import Signature
 from mera.traces.sources import Source
 from mera.traces.splits import HELD_OUT
-from mera.traces.sql import connect
+from mera.traces.sql import PLACE, connect
 from mera.traces.tapes import assign_tapes
 from mera.traces.templates import SETTLED_TAPES
 
-_ORDERED = "SELECT *, row_number() OVER (ORDER BY coalesce(timestamp, ingested_at), position) AS place FROM slices"
+_SEARCHED = 20
+"""How many times its limit a held-out split is searched for slices that don't repeat training."""
 
 
 @dataclass(frozen=True)
@@ -39,27 +40,34 @@ def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
     with connect(snapshot) as db:
         records = db.sql("SELECT id, record FROM _signatures").fetchall()
         signatures = {id: Signature.model_validate_json(record) for id, record in records}
-        db.execute(f"CREATE TABLE places AS SELECT id, tape_id, split, signature, place FROM ({_ORDERED})")
+        columns = "id, tape_id, split, signature, timestamp"
+        db.execute(f"CREATE TABLE places AS SELECT {columns}, {PLACE} AS place FROM slices")
         retired = _retired(db)
-        train = _recent(db, "train", max_slices["train"], [])
+        train = list(_newest_first(db, "train", max_slices["train"], []))
         trained_on = {_request_key(slice) for slice in train}
         splits: dict[Split, list[Slice]] = {"train": train}
         seen = 0
         for split in HELD_OUT:
-            recent = _recent(db, split, max_slices[split], retired)
-            splits[split] = [slice for slice in recent if _request_key(slice) not in trained_on]
-            seen += len(recent) - len(splits[split])
+            kept = splits[split] = []
+            for slice in _newest_first(db, split, _SEARCHED * max_slices[split], retired):
+                if len(kept) >= max_slices[split] and slice.tape_id != kept[-1].tape_id:
+                    break
+                if _request_key(slice) in trained_on:
+                    seen += 1
+                else:
+                    kept.append(slice)
         count = "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
         ((superseded,),) = db.execute(count, [retired]).fetchall()
     return Dataset(snapshot.manifest.id, signatures, splits, seen, superseded)
 
 
 def _retired(db: Any) -> list[str]:
-    """Signatures whose traffic stopped when an edit of them took over."""
+    """Signatures whose traffic stopped when an edit of them took over. Only dated calls can show that."""
     rows = db.execute(
         """
         WITH spans AS (
-            SELECT signature AS id, count(DISTINCT tape_id) AS tapes, median(place) AS middle, max(place) AS until
+            SELECT signature AS id, count(DISTINCT tape_id) FILTER (timestamp IS NOT NULL) AS tapes,
+                   median(place) AS middle, max(place) AS until
             FROM places GROUP BY signature
         )
         SELECT DISTINCT old.id FROM signatures JOIN spans new USING (id) JOIN spans old ON old.id = predecessor
@@ -70,7 +78,7 @@ def _retired(db: Any) -> list[str]:
     return [id for (id,) in rows]
 
 
-def _recent(db: Any, split: Split, limit: int, without: Sequence[str]) -> list[Slice]:
+def _newest_first(db: Any, split: Split, limit: int, without: Sequence[str]) -> Iterator[Slice]:
     rows = db.execute(
         """
         WITH ranked AS (
@@ -83,7 +91,6 @@ def _recent(db: Any, split: Split, limit: int, without: Sequence[str]) -> list[S
         """,
         [split, list(without), limit],
     )
-    slices: list[Slice] = []
     tool_lists: dict[str, Any] = {}
     while batch := rows.fetchmany(1000):
         for id, tape_id, signature, request, output, *usage, defect in batch:
@@ -91,8 +98,7 @@ def _recent(db: Any, split: Split, limit: int, without: Sequence[str]) -> list[S
             if "tools" in body:  # Most of a request's memory, and the same throughout a signature.
                 body["tools"] = tool_lists.setdefault(signature, body["tools"])
             reply = Reply.from_message(orjson.loads(output))
-            slices.append(Slice(id, tape_id, signature, Request(body), reply, Usage(*usage), defect))
-    return slices
+            yield Slice(id, tape_id, signature, Request(body), reply, Usage(*usage), defect)
 
 
 def _request_key(slice: Slice) -> str:
@@ -119,3 +125,10 @@ def read_slices(sources: Sequence[Source]) -> tuple[list[Slice], list[Rejected]]
         for c, link in zip(calls.values(), links, strict=True)
     ]
     return slices, [item for item in items if isinstance(item, Rejected)]
+
+
+def count_in_train(snapshot: Snapshot, slices: Sequence[Slice]) -> int:
+    """How many of these calls the lake holds in its train split."""
+    with connect(snapshot) as db:
+        train = {id for (id,) in db.sql("SELECT id FROM slices WHERE split = 'train'").fetchall()}
+    return sum(slice.id in train for slice in slices)

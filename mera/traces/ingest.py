@@ -15,7 +15,7 @@ from mera.traces.records import read_entries
 from mera.traces.signatures import Prompt
 from mera.traces.sources import Source
 from mera.traces.splits import split_of
-from mera.traces.sql import connect
+from mera.traces.sql import PLACE, connect
 from mera.traces.tapes import Link, assign_tapes, named_tape
 
 _FILE_CHARS = 32 * 2**20
@@ -56,7 +56,9 @@ def read_sources(sources: Sequence[Source]) -> Iterator[tuple[str, Call] | Rejec
     for index, source in enumerate(sources):
         for count, entry in enumerate(read_entries(source)):
             if count % 2000 == 0:
-                progress.report("Reading traces", index / len(sources), f"{source.name} line {entry.line:,}")
+                progress.report(
+                    "Reading traces", (index + source.share_read()) / len(sources), f"{source.name} line {entry.line:,}"
+                )
             where = f"{source.name.encode(errors='replace').decode()} line {entry.line}"
             try:
                 if entry.problem:
@@ -139,7 +141,7 @@ class _Writer:
 
 
 def _row(call: Call) -> Json:
-    prompt, usage = Prompt.of(call.request), call.usage_or_estimate()
+    prompt, usage = call.prompt, call.usage_or_estimate()
     return {
         "id": call.id,
         "timestamp": call.timestamp,
@@ -163,11 +165,9 @@ def _row(call: Call) -> Json:
 def _with_signatures(snapshot: Snapshot) -> Snapshot:
     """Mined afresh from all the traffic, since new calls can show that an old constant was a variable."""
     with connect(snapshot) as db:
-        rows = db.sql("""
+        rows = db.sql(f"""
             WITH ordered AS (
-                SELECT prompt_id, tape_id,
-                       row_number() OVER (ORDER BY coalesce(timestamp, ingested_at), position) AS place
-                FROM _calls JOIN _links USING (id)
+                SELECT prompt_id, tape_id, {PLACE} AS place FROM _calls JOIN _links USING (id)
             ), uses AS (
                 SELECT prompt_id, count(DISTINCT tape_id) AS tapes, min(place) AS since, max(place) AS until
                 FROM ordered GROUP BY prompt_id

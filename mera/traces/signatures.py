@@ -10,7 +10,6 @@ from mera.core.stored import Record
 from mera.core.values import digest
 
 _FRAME_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
-_LINE_BREAK = re.compile(r"\n|(?<=:) ")
 _MIN_LINE_WORDS = 4
 _MAX_LINES = 32
 
@@ -29,11 +28,13 @@ class Prompt:
     def of(cls, request: Request) -> "Prompt":
         frame = {field: value for field in _FRAME_FIELDS if (value := request.body.get(field)) not in (None, [])}
         opening = next((text_of(m) for m in request.conversation if m["role"] == "user"), "")
-        lines = _LINE_BREAK.split(opening.strip())
-        # A message of one line is all the user's. In a long one, instructions come first or last.
+        lines = opening.strip().splitlines()
+        # In a long message, instructions come first or last.
         if len(lines) > _MAX_LINES:
             lines = lines[: _MAX_LINES // 2] + lines[-_MAX_LINES // 2 :]
-        long = (line for line in lines if len(line.split()) >= _MIN_LINE_WORDS) if len(lines) > 1 else ()
+        # A message of one line is the user's own, apart from what leads up to a colon.
+        leads = [line.partition(": ")[0] for line in lines if ": " in line]
+        long = (text for text in leads + (lines if len(lines) > 1 else []) if len(text.split()) >= _MIN_LINE_WORDS)
         return cls(digest(frame), request.instructions, tuple(digest(line.strip())[:12] for line in long))
 
     @property

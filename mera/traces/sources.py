@@ -4,11 +4,11 @@ import codecs
 import glob
 import gzip
 import io
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -17,9 +17,16 @@ from mera.core.errors import InputError, MeraError, brief
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".log", ".gz")
 
 
-@dataclass(frozen=True)
 class Source:
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._raw: IO[bytes] | None = None
+
+    def share_read(self) -> float:
+        """Of the file as stored, and always short of 1. A pipe has no size, and stays at 0."""
+        if self._raw is None or self._raw.closed or not self._raw.seekable():
+            return 0.0
+        return self._raw.tell() / (max(os.fstat(self._raw.fileno()).st_size, self._raw.tell()) + 1)
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -29,6 +36,7 @@ class Source:
                 raw = _download(self.name) if self.name.startswith("s3://") else Path(self.name).open("rb")  # noqa: SIM115
             except OSError as error:
                 raise InputError(f"{self.name} can't be opened: {error.strerror}.") from error
+            self._raw = raw
             stream: Any = stack.enter_context(raw)
             if stream.peek(2)[:2] == b"\x1f\x8b":
                 stream = stack.enter_context(gzip.GzipFile(fileobj=stream))

@@ -10,6 +10,9 @@ from mera.core.errors import InputError
 from mera.core.values import Json
 from mera.traces.lake import SCHEMAS, Snapshot, empty_table
 
+PLACE = "row_number() OVER (ORDER BY timestamp NULLS FIRST, position)"
+"""A call's place in the traffic. One with no time can't be shown to be recent, so it counts as oldest."""
+
 _VIEWS = """
 CREATE VIEW slices AS
 SELECT c.id, l.tape_id, l.split, p.signature, c.timestamp, c.model, c.served_by,

@@ -115,7 +115,7 @@ def _hidden_phrase(outline: Template, sample: Sequence[Seen]) -> str | None:
     It shows as a long phrase that many different values share, or as a word that arrives or leaves for good.
     """
     in_order = sorted(sample, key=lambda seen: seen.first)
-    rows = [values for seen in in_order if (values := outline.values(seen.text)) is not None]
+    rows = [row for seen in in_order if (row := outline.values(seen.text)) is not None]
     fixed = "".join(outline.parts)
     for column in zip(*rows, strict=True):
         values = list(dict.fromkeys(column))

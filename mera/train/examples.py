@@ -45,7 +45,7 @@ def select_examples(
             left_out[f"uses {needs}"] += 1
         elif known is None:
             graded = verdict.outcome == "pass"
-            left_out["too few answers for its signature" if graded else "free text that nothing can grade"] += 1
+            left_out["too few answers for its signature" if graded else f"can't be graded: {verdict.reason}"] += 1
         else:
             text = write_answer(slice.request, slice.output) if verdict.outcome == "pass" else ""
             example = Example(slice.tape_id, tokenizer.prompt(known[1]), tokenizer.answer(text))

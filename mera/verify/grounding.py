@@ -9,6 +9,7 @@ from mera.core.values import dumps, leaves, parse_container
 from mera.core.verdict import PASS, Verdict
 
 MIN_OBSERVATIONS = 10
+_WORD = re.compile(r"[A-Za-z0-9]{2}")
 
 
 def learn_grounded(calls: Iterable[tuple[Request, Reply]]) -> tuple[str, ...]:
@@ -33,8 +34,8 @@ def check_grounding(grounded: Iterable[str], request: Request, reply: Reply) -> 
 
 
 def _fields(reply: Reply) -> Iterator[tuple[str, str]]:
-    parts = [(c.name, c.parsed) for c in reply.tool_calls] or [("answer", parse_container(reply.content))]
-    for name, container in parts:
+    calls: list[tuple[str, object]] = [(call.name, call.parsed) for call in reply.tool_calls]
+    for name, container in calls or [("answer", parse_container(reply.content))]:
         for field, value in leaves(container, name):
             if value is not None and not isinstance(value, bool):
                 yield field, _spelling(value)
@@ -53,9 +54,6 @@ def _context(request: Request) -> str:
             if "\\" in text and (container := parse_container(text)):
                 pieces += [_spelling(value) for _, value in leaves(container)]
     return "\n".join(pieces)
-
-
-_WORD = re.compile(r"[A-Za-z0-9]{2}")
 
 
 def _occurs(value: str, context: str) -> bool:

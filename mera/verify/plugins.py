@@ -13,13 +13,20 @@ from mera.core.values import file_digest
 from mera.core.verdict import PASS, Verdict
 
 
+class PluginError(Exception):
+    """A verifier raised, or returned something that is no verdict."""
+
+
 class Plugin(Record, frozen=True):
     name: str
     source_hash: str
 
     def load(self) -> Callable[..., Verdict]:
-        """The function, wrapped so that it always gives a verdict: one that raises has failed the reply."""
-        function, source = _find(self.name)
+        """The function, wrapped so that it gives a verdict or raises PluginError."""
+        try:
+            function, source = _find(self.name)
+        except InputError as error:
+            raise BrokenStateError(str(error)) from error
         if file_digest(source) != self.source_hash:
             raise BrokenStateError(
                 f"{source} has changed since the gate judged this state with {self.name}. "
@@ -30,12 +37,12 @@ class Plugin(Record, frozen=True):
             try:
                 result = function(*arguments)
             except Exception as error:
-                return Verdict("fail", f"{self.name} raised {type(error).__name__}: {brief(error)}")
+                raise PluginError(f"{self.name} raised {type(error).__name__}") from error
             if isinstance(result, bool):
                 return PASS if result else Verdict("fail", f"{self.name} said no")
-            if isinstance(result, Verdict):
-                return result
-            return Verdict("fail", f"{self.name} returned {type(result).__name__}, not a Verdict or a bool")
+            if not isinstance(result, Verdict):
+                raise PluginError(f"{self.name} returned {type(result).__name__}, not a Verdict or a bool")
+            return result
 
         return guarded
 

@@ -10,7 +10,7 @@ from mera.core.slices import Slice
 from mera.core.stored import Record
 from mera.core.verdict import PASS, Check, Grade, Verdict
 from mera.verify.agreement import agreement
-from mera.verify.plugins import Plugin, pin_plugin
+from mera.verify.plugins import Plugin, PluginError, pin_plugin
 from mera.verify.schema import schema_check
 
 
@@ -37,7 +37,10 @@ class Verifiers(Record, frozen=True):
 
         def all_pass(request: Request, reply: Reply, /) -> Verdict:
             verdicts = (check(request, reply) for check in checks)
-            return next((verdict for verdict in verdicts if verdict.outcome != "pass"), PASS)
+            try:
+                return next((verdict for verdict in verdicts if verdict.outcome != "pass"), PASS)
+            except PluginError as error:
+                return Verdict("fail", str(error))
 
         return all_pass
 
@@ -46,7 +49,11 @@ class Verifiers(Record, frozen=True):
 
         def first_to_judge(request: Request, reply: Reply, key: Reply, /) -> Verdict:
             verdicts = (grade(request, reply, key) for grade in grades)
-            return next((v for v in verdicts if v.outcome != "unjudged"), None) or agreement(request, reply, key)
+            try:
+                return next((v for v in verdicts if v.outcome != "unjudged"), None) or agreement(request, reply, key)
+            except PluginError as error:
+                # Not a failure: that would count against the teacher too, and so excuse the student's errors.
+                return Verdict("unjudged", str(error))
 
         return first_to_judge
 

@@ -1,5 +1,6 @@
 """What a cycle will work on, fixed at its start. Whatever can be found wrong before training is found here."""
 
+from mera.core import progress
 from mera.core.slices import Slice
 from mera.core.verdict import Verdict
 from mera.gate.evidence import require_evidence
@@ -20,6 +21,7 @@ class Plan:
         earlier = workload.ledger.counts()
         require_evidence(self.data, earlier, settings.gate)
         self.look: Look = plan_look(self.data.splits["gate"], earlier, settings.gate.budget)
+        progress.report("Fetching the student", 0, settings.student.model)
         self.base: BaseModelRef = pin_student(settings.student, workload.root)
         check, grade = self.verifiers.check(), self.verifiers.grade()
         self.train: list[tuple[Slice, Verdict]] = [

@@ -153,6 +153,8 @@ def test_replay_stores_nothing_and_one_changed_number_sends_every_call_to_the_te
     scores = mera_json("-C", world.folder, "replay", 1, log)
     assert (scores["slices"], scores["teacher_reasons"]["unknown signature"]) == (100, 40)
     assert scores["signatures"]["unknown"]["student_share"] == 0
+    assert scores["in_train"] == 0
+    assert mera_json("-C", world.folder, "replay", 1, write_log(log, traffic(range(30))))["in_train"] > 10
     assert 0.3 < scores["student_share"] <= 0.6
     assert mera_json("-C", world.folder, "sql", "SELECT count(*) AS n FROM slices") == [{"n": 900}]
 

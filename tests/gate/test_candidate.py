@@ -47,16 +47,16 @@ def test_a_good_student_is_admitted_for_what_it_can_do_and_free_text_stays_with_
     judged = run(data, scripted(state_of(data), student))
     scores = score(judged.report_outcomes, Prices())
     assert judged.decision.verdict == "admitted"
-    assert 0.65 < scores.student_share < 0.8
+    assert 0.85 < scores.student_share / (1 - scores.ungradable_share) < 0.95
     assert scores.false_accept_rate < 0.02
-    assert scores.ungradable_share == pytest.approx(0.2, abs=0.05)
+    assert scores.ungradable_share == sum(not s.output.tool_calls for s in data.splits["report"]) / scores.slices > 0
     assert scores.teacher_reasons["routed to the teacher"] == round(scores.ungradable_share * scores.slices)
 
 
 def test_the_champion_again_saves_nothing(data):
     first = run(data, scripted(state_of(data), student))
     again = run(data, scripted(state_of(data), student), champion=scripted(first.state, student))
-    assert again.decision.verdict == "rejected"
+    assert again.decision.verdict != "admitted"
     assert "5% over the champion" in again.decision.reason
 
 

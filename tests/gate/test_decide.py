@@ -100,3 +100,10 @@ def test_scores_charge_failed_attempts_and_credit_cached_tokens():
     assert scores.cost_ratio_1_to_10 == pytest.approx((9 + 40) / 100)
     assert scores.cost_ratio == pytest.approx((9 * 14 + 4 * 3500) / 35000)
     assert Prices().teacher(Usage(1000, 100, cached_tokens=800)) == pytest.approx(2500 / 1e6)
+
+
+def test_the_teacher_has_not_cached_a_turn_that_the_student_took():
+    prices = Prices(teacher_input=1, teacher_cached_input=0, student_input=0, student_output=0)
+    usages = [Usage(1000, 0, 600), Usage(1500, 0, 1000), Usage(2000, 0, 1500)]
+    tape = [Outcome("t", "s", usage, confidence=None if n else 0.0) for n, usage in enumerate(usages)]
+    assert score(tape, prices).cost_ratio == pytest.approx((900 + 500) / (400 + 500 + 500))

@@ -78,7 +78,7 @@ def test_a_doubtful_answer_falls_back_and_is_still_charged(state, script, reason
     first, last = run(state, asked(), script)
     assert first.reason.startswith(reason)
     assert (first.reply, last.by) == (None, "teacher")
-    assert first.usage is not None
+    assert first.usage.input_tokens > 0
 
 
 def test_the_callers_token_limit_holds(state):

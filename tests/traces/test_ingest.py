@@ -13,7 +13,7 @@ from mera.traces import records
 from mera.traces.calls import parse_time
 from mera.traces.formats import read_calls
 from mera.traces.signatures import Prompt
-from tests.helpers import TOOLS, Traces, calls, order_log, record, request, write_log
+from tests.helpers import TOOLS, Traces, calls, order_log, record, request, tool, write_log
 
 LOG = [*order_log(3), record(request("Grüße, 世界 😀"), "ok")]
 LINES = "".join(json.dumps(r, ensure_ascii=False) + "\n" for r in LOG)
@@ -223,3 +223,10 @@ def test_any_damage_to_a_record_gives_a_usable_call_or_a_reason(data):
         assert call.id
         assert Prompt.of(call.request).id
         assert call.usage_or_estimate().output_tokens > 0
+
+
+def test_the_same_example_under_an_edited_schema_is_a_new_call(traces):
+    messages = [*request("hi").messages, {"role": "assistant", "content": "ok"}]
+    assert (
+        traces.add([{"messages": messages, "tools": [tool("f", x=kind)]} for kind in ("string", "number")]).slices == 2
+    )

@@ -99,3 +99,18 @@ def test_variants_that_run_side_by_side_both_stay_evidence(traces):
         [order_log(1, start=n, system=f"Help. The plan is {('gold', 'basic')[n % 2]} today.")[0] for n in range(300)]
     )
     assert len({s.signature for s in traces.dataset().splits["gate"]}) == 2
+
+
+def test_a_number_on_a_fixed_line_of_the_users_message_counts(traces):
+    ask = "Approve refunds up to this amount: {}\nI want my money for order {}".format
+    traces.add([record(request(ask(50, n)), "yes") for n in range(40)])
+    matcher = Matcher(traces.dataset().signatures.values())
+    assert matcher.match(request(ask(50, 99)))
+    assert matcher.match(request(ask(100, 99))) is None
+
+
+def test_an_undated_export_cannot_retire_the_live_prompt(traces):
+    traces.add(order_log(200, system="Help. Refund at most 60 dollars."))
+    old = order_log(200, start=200, system="Help. Refund at most 50 dollars.")
+    traces.add([item | {"timestamp": None} for item in old])
+    assert {"60" in s.request.instructions for s in traces.dataset().splits["gate"]} == {True}

@@ -6,7 +6,7 @@ import pytest
 from mera.core.errors import InputError
 from mera.demo.traffic import generate
 from mera.traces.splits import split_of
-from tests.helpers import order_log, record, request
+from tests.helpers import TOOLS, order_log, record, request
 
 TAPES = "SELECT count(*) FROM slices GROUP BY tape_id ORDER BY 1"
 
@@ -93,3 +93,9 @@ def test_sql_reads_the_lake_and_does_nothing_else(traces, statement):
     with pytest.raises(InputError):
         traces.sql(statement.format(folder=traces.folder))
     assert traces.sql("SELECT 1 AS a, 2 AS a FROM slices") == [(1, 2)]
+
+
+def test_repeats_of_training_do_not_use_up_a_splits_limit(traces):
+    repeats = [record(request("same", tools=TOOLS), "ok", timestamp=1000 + n) for n in range(300)]
+    traces.add([*order_log(300), *repeats])
+    assert len(traces.dataset(limit=10).splits["gate"]) == 10

@@ -68,7 +68,7 @@ def test_what_is_left_out_is_counted_never_cut(select):
 
 def test_traffic_that_is_all_free_text_is_refused_before_training(select):
     selection, *_ = select([record(request(f"q{n}"), "Here is a long and friendly answer.") for n in range(50)])
-    with pytest.raises(InputError, match=r"free text that nothing can grade.*add a grade"):
+    with pytest.raises(InputError, match=r"can't be graded: free text.*add a grade"):
         selection.require_answers()
 
 

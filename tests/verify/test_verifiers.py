@@ -4,6 +4,7 @@ import pytest
 
 from mera.core.chat import Reply, Request, ToolCall
 from mera.core.errors import BrokenStateError, InputError
+from mera.core.verdict import Verdict
 from mera.verify.agreement import agreement
 from mera.verify.grounding import check_grounding, learn_grounded
 from mera.verify.schema import schema_check
@@ -87,6 +88,7 @@ RULES = """
 from mera import Verdict
 def short(request, reply): return len(reply.content) < 9
 def crashes(request, reply): return 1 / 0
+def first_call(request, reply, key): return reply.tool_calls[0] == key.tool_calls[0]
 def forgets(request, reply): pass
 def shrugs(request, reply): return Verdict("unjudged")
 def same_length(request, reply, key):
@@ -130,3 +132,15 @@ def test_a_state_refuses_a_check_that_was_edited(rules):
     rules.write_text(RULES.replace("< 9", "< 99"))
     with pytest.raises(BrokenStateError, match="has changed"):
         pinned.check()
+
+
+def test_a_state_whose_check_is_gone_is_broken(rules):
+    pinned = Verifiers.pin(VerifySettings(checks=["rules:short"]))
+    del sys.modules["rules"].short
+    with pytest.raises(BrokenStateError, match="can't be loaded"):
+        pinned.check()
+
+
+def test_a_grade_that_raises_on_the_key_does_not_count_against_the_teacher(rules):
+    grade = Verifiers.pin(VerifySettings(grades=["rules:first_call"])).grade()
+    assert grade(request("hi"), Reply("yes"), Reply("yes")) == Verdict("unjudged", "rules:first_call raised IndexError")
