@@ -97,7 +97,7 @@ def fishing_rate(looks: int, runs: int, tapes: int = 600, *, ledger: bool = True
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=2000)
+    parser.add_argument("--runs", type=int, default=1000)
     runs = parser.parse_args().runs
     worst, power = {}, {}
     for traffic in TRAFFIC:

@@ -1,5 +1,7 @@
 """Stage 5: the joint replay gate."""
 
+from pathlib import Path
+
 from mera.core.errors import BrokenStateError
 from mera.gate.candidate import Contender, judge
 from mera.gate.looks import alpha_of
@@ -8,15 +10,15 @@ from mera.routing.calibrate import Routing
 from mera.runtime.state import adapter_of, open_state, save_state
 from mera.tasks.stage import stage
 from mera.tasks.train import Trained
-from mera.workload.folder import Workload
 from mera.workload.plan import Plan
 
 
 @stage()  # Never retried: a second try would be a second look at the gate tapes.
 def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
     workload, settings, prices = plan.workload, plan.workload.settings.gate, plan.workload.settings.prices
-    parent = workload.registry().aliases()["champion"]
-    champion = _contender(workload, parent) if parent else None
+    registry = workload.registry()
+    parent = registry.aliases()["champion"]
+    champion = _contender(workload.states / registry.version(str(parent)).content_hash) if parent else None
     if routing.points:  # With none, nothing can be admitted, so the look is free.
         workload.ledger.record(plan.look)
     judged = judge(trained.contender, routing, champion, plan.look, plan.data.splits["report"], settings, prices)
@@ -42,8 +44,7 @@ def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
     )
 
 
-def _contender(workload: Workload, version: int) -> Contender | None:
-    folder = workload.states / workload.registry().version(str(version)).content_hash
+def _contender(folder: Path) -> Contender | None:
     try:
         state = open_state(folder)
     except BrokenStateError:

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 Json = dict[str, Any]
+MAX_NESTING = 100
 
 
 def dumps(value: Any) -> str:
@@ -15,14 +16,25 @@ def dumps(value: Any) -> str:
 
 
 def parse_container(text: str) -> Json | list[Any] | None:
-    """The object or array that the text spells, if it spells one."""
+    """The object or array that the text spells, if it spells one within the nesting limit."""
     if text.lstrip()[:1] not in ("{", "["):
         return None
     try:
         value: Json | list[Any] = orjson.loads(text)
     except orjson.JSONDecodeError:
         return None
-    return value
+    return None if too_deep(value, text.count("{") + text.count("[")) else value
+
+
+def too_deep(value: Any, brackets: int) -> bool:
+    """`brackets` counts the opening brackets in the value's text, which spares most values the walk."""
+    level = [value] if brackets > MAX_NESTING and isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        if not level:
+            break
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)
 
 
 def same(a: Any, b: Any) -> bool:

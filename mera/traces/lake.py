@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -103,7 +102,3 @@ class Lake:
     def commit(self, snapshot: Snapshot) -> None:
         snapshot.manifest.save(self.root / "snapshots" / f"{snapshot.manifest.id}.json")
         snapshot.manifest.save(self.root / "head.json")
-
-
-def empty_table(table: str) -> Any:
-    return SCHEMAS[table].empty_table()

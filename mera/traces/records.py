@@ -8,10 +8,10 @@ from typing import IO, Any
 
 import orjson
 
+from mera.core.values import MAX_NESTING, too_deep
 from mera.traces.sources import Source
 
 MAX_RECORD_BYTES = 64 * 2**20
-MAX_NESTING = 100
 _EXCERPT_BYTES = 2**16
 _BOM = b"\xef\xbb\xbf"
 _JSON_START = re.compile(rb"\s*(?:[{\],]|\[\s*(?:[{\]]|$))")
@@ -134,16 +134,6 @@ def _parse(line: int, raw: bytes) -> Entry:
         value = orjson.loads(raw)
     except orjson.JSONDecodeError as error:
         return Entry(line, raw, problem=f"not valid JSON ({error.msg})")
-    if raw.count(b"{") + raw.count(b"[") > MAX_NESTING and _too_deep(value):
+    if too_deep(value, raw.count(b"{") + raw.count(b"[")):
         return Entry(line, raw, problem=f"nested more than {MAX_NESTING} levels deep")
     return Entry(line, raw, value)
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
-        children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
-        level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True

@@ -8,7 +8,7 @@ import duckdb
 
 from mera.core.errors import InputError
 from mera.core.values import Json
-from mera.traces.lake import SCHEMAS, Snapshot, empty_table
+from mera.traces.lake import SCHEMAS, Snapshot
 
 PLACE = "row_number() OVER (ORDER BY timestamp NULLS FIRST, position)"
 """A call's place in the traffic. One with no time can't be shown to be recent, so it counts as oldest."""
@@ -65,7 +65,7 @@ def connect(snapshot: Snapshot) -> Iterator[duckdb.DuckDBPyConnection]:
                 files = [glob.escape(path) for path in paths]
                 db.read_parquet(files, union_by_name=True, hive_partitioning=False).create_view(f"_{table}")
             else:
-                db.register(f"_{table}", empty_table(table))
+                db.register(f"_{table}", SCHEMAS[table].empty_table())
         db.execute(_VIEWS)
         yield db
 

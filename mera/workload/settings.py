@@ -51,7 +51,7 @@ class Settings(Record, frozen=True):
     services: ServiceSettings = ServiceSettings()
 
     def for_logging(self) -> dict[str, str]:
-        """Every setting but the addresses, which may hold a password."""
+        """The settings, without the services' addresses or any password in the teacher's."""
         values = ((f"{name}.{key}", value) for name, section in self for key, value in section)
         return {name: _without_login(str(value)) for name, value in values if not name.startswith("services.")}
 

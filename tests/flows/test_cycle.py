@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -183,3 +184,18 @@ def test_a_trial_asks_for_what_one_node_has(nodes, wanted):
     from mera.tasks.cluster import trial_resources
 
     assert trial_resources(nodes) == wanted
+
+
+def test_a_cycle_that_is_stopped_in_training_leaves_nothing_running_and_spends_no_look(world, tmp_path):
+    for name in ("mera.toml", "rules.py", "log.jsonl"):
+        shutil.copy(world.folder / name, tmp_path)
+    command = [sys.executable, "-m", "mera", "-C", tmp_path, "cycle", "log.jsonl"]
+    endless = os.environ | {"MERA_TRAIN__MAX_MINUTES": "5", "MERA_TRAIN__EPOCHS": "1000"}
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=endless) as process:
+        assert any(line.startswith("Training the adapter") and "left" in line for line in process.stderr)
+        children = process.children(recursive=True)
+        process.terminate()
+        assert process.communicate(timeout=90)[1].endswith("Stopped.\n")
+    assert process.returncode == 130
+    assert [p.cmdline() for p in psutil.wait_procs(children, timeout=20)[1] if p.status() != "zombie"] == []
+    assert not (tmp_path / ".mera" / "looks").exists()

@@ -43,11 +43,11 @@ def test_batched_answers_are_those_of_peft_and_generate(tiny, adapter, kind, pac
     from mera.models.network import load_base, supports_trees
     from mera.models.tokens import ChatTokenizer
 
+    if torch.cuda.is_available():
+        pytest.skip("bf16 may break a tie between two tokens differently")
     assert supports_trees(load_base(tiny(kind))) == packs
     tokenizer, folder = ChatTokenizer(tiny(kind)), adapter(kind)
     reference = PeftModel.from_pretrained(load_base(tiny(kind)).float(), folder)
-    if torch.cuda.is_available():
-        pytest.skip("bf16 may break a tie between two tokens differently")
     for chat, got in zip(CHATS, complete(LocalModel(tiny(kind), folder, LIMITS), CHATS), strict=True):
         prompt = torch.tensor([tokenizer.prompt(chat)])
         options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True, "do_sample": False}

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mera.core.chat import MalformedError
+from mera.core.chat import MalformedError, Reply, ToolCall
 from mera.core.errors import InputError
 from mera.traces import records
 from mera.traces.calls import parse_time
 from mera.traces.formats import read_calls
 from mera.traces.signatures import Prompt
+from mera.traces.sql import query
 from tests.helpers import TOOLS, Traces, calls, order_log, record, request, tool, write_log
 
 LOG = [*order_log(3), record(request("Grüße, 世界 😀"), "ok")]
@@ -177,8 +178,6 @@ def test_ingests_side_by_side_lose_and_double_nothing(traces):
 
 
 def test_a_snapshot_does_not_see_later_ingests(traces):
-    from mera.traces.sql import query
-
     traces.add(order_log(3))
     snapshot = traces.lake.head()
     traces.add(order_log(9))
@@ -230,3 +229,9 @@ def test_the_same_example_under_an_edited_schema_is_a_new_call(traces):
     assert (
         traces.add([{"messages": messages, "tools": [tool("f", x=kind)]} for kind in ("string", "number")]).slices == 2
     )
+
+
+def test_deep_json_inside_a_string_stays_a_string(traces):
+    deep = Reply(tool_calls=(ToolCall("f", '{"a":' * 500 + "1" + "}" * 500),))
+    assert traces.add([record(request("hi"), deep), *LOG]).slices == 5
+    assert deep.tool_calls[0].parsed is None
