@@ -1,5 +1,6 @@
 """A Ray to train on: the configured cluster, or a local one that lives as long as the stage."""
 
+import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,7 @@ _MAX_THREADS = 16
 @contextmanager
 def ray_cluster(address: str | None, logs: Path) -> Iterator[None]:
     """Leaving disconnects from a cluster that was already running, and stops only one that this started."""
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         if address:
             try:
@@ -28,6 +30,10 @@ def ray_cluster(address: str | None, logs: Path) -> Iterator[None]:
         else:
             _start_local(logs, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mera"))))
         stack.callback(ray.shutdown)
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:
+            # Ray's handler exits without a word, and Prefect's raises an error that Ray's waits can't pass on.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, on_sigterm)
         yield
 
 
