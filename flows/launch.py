@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from mera.core import progress
 from mera.core.errors import MeraError, brief
 from mera.gate.report import Report
-from mera.traces.sources import find_sources
 from mera.workload.folder import Workload
 from mera.workload.plan import Plan
 
@@ -14,7 +13,7 @@ from mera.workload.plan import Plan
 def run_cycle(workload: Workload, paths: Sequence[str] = ()) -> tuple[int, Report]:
     # The flow checks these too, but only after the half minute that its services take to start.
     if paths:
-        find_sources(paths)
+        workload.sources(paths)
     else:
         Plan(workload)
     progress.report("Starting Prefect", 0)

@@ -23,11 +23,13 @@ def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
         workload.ledger.record(plan.look)
     judged = judge(trained.contender, routing, champion, plan.look, plan.data.splits["report"], settings, prices)
     scores = score(judged.report_outcomes, prices)
+    content_hash = save_state(judged.state, trained.adapter, workload.states).name
+    workload.lineage.record(content_hash, plan.data)
     return Report(
         **dict(scores),
         verdict=judged.decision.verdict,
         reason=judged.decision.reason,
-        content_hash=save_state(judged.state, trained.adapter, workload.states).name,
+        content_hash=content_hash,
         snapshot=plan.data.snapshot,
         parent=parent,
         break_even_calls=break_even_calls(scores, trained.facts, prices),

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 from mera.core import progress
 from mera.tasks.stage import stage
-from mera.traces.ingest import ingest
-from mera.traces.sources import find_sources
 from mera.workload.folder import Workload
 from mera.workload.plan import Plan
 
@@ -13,7 +11,9 @@ from mera.workload.plan import Plan
 @stage(retries=1)
 def ingest_traces(workload: Workload, paths: Sequence[str]) -> Plan:
     if paths:
-        result = ingest(workload.lake, find_sources(paths))
+        result = workload.ingest(paths)
         progress.report("Ingesting", 1, result.summary)
     workload.registry().aliases()  # An MLflow that is down should fail the cycle now, not after training.
-    return Plan(workload)
+    plan = Plan(workload)
+    workload.lake.pin(plan.snapshot)
+    return plan

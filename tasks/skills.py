@@ -12,6 +12,6 @@ from mera.workload.plan import Plan
 def update_skillbook(plan: Plan) -> SkillBook:
     progress.report("Writing the SkillBook", 0)
     tokenizer = ChatTokenizer(plan.base.folder())
-    book = build_skillbook(plan.train, plan.data.signatures, plan.workload.settings.skills, tokenizer.count)
+    book = build_skillbook(plan.train, plan.data, plan.workload.settings.skills, tokenizer.count)
     progress.report("Writing the SkillBook", 1, f"{len(book.skills)} of {len(plan.data.signatures)} signatures")
     return book

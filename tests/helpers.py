@@ -14,9 +14,11 @@ from mera.skills.mining import build_skillbook
 from mera.traces.dataset import load_dataset
 from mera.traces.ingest import ingest
 from mera.traces.lake import Lake
+from mera.traces.privacy.redaction import PrivacySettings
+from mera.traces.settings import IngestSettings
 from mera.traces.sources import find_sources
 from mera.traces.sql import query
-from mera.verify.verifiers import Verifiers, verify_recorded
+from mera.verify.verifiers import Verifiers
 
 ROOT = Path(__file__).parent.parent
 
@@ -64,13 +66,13 @@ class Traces:
     """A lake in a folder."""
 
     def __init__(self, folder):
-        self.folder, self.lake = folder, Lake(folder / "lake")
+        self.folder, self.lake, self.privacy = folder, Lake(folder / "lake"), PrivacySettings()
 
     def add(self, records):
         return self.add_file(write_log(self.folder / "log.jsonl", records))
 
-    def add_file(self, *paths):
-        return ingest(self.lake, find_sources(map(str, paths)))
+    def add_file(self, *paths, **settings):
+        return ingest(self.lake, find_sources(map(str, paths)), IngestSettings(**settings), self.privacy)
 
     def sql(self, text):
         return [tuple(row.values()) for row in query(self.lake.head(), text)]
@@ -80,13 +82,12 @@ class Traces:
 
 
 def judged_train(data, verifiers=Verifiers()):  # noqa: B008
-    check, grade = verifiers.check(), verifiers.grade()
-    return [(slice, verify_recorded(check, grade, slice)) for slice in data.splits["train"]]
+    return verifiers.verify_recorded(data.splits["train"])
 
 
 def skillbook(data, verifiers=Verifiers(), **settings):  # noqa: B008
     count_words = lambda text: len(text.split())  # noqa: E731
-    return build_skillbook(judged_train(data, verifiers), data.signatures, SkillSettings(**settings), count_words)
+    return build_skillbook(judged_train(data, verifiers), data, SkillSettings(**settings), count_words)
 
 
 def state_of(data, verifiers=Verifiers(), **fields):  # noqa: B008

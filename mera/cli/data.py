@@ -1,12 +1,14 @@
-"""Commands that set a workload up and fill its lake."""
+"""Commands that set a workload up, and fill, read and empty its lake."""
 
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from mera.cli.session import Session, command
-from mera.cli.text import table_text
+from mera.cli.text import forgetting_text, inspection_text, table_text
+from mera.core.errors import InputError
 
 
 @command
@@ -17,27 +19,96 @@ def init(session: Session, folder: Path) -> None:
 
     session.folder /= folder
     path = create_workload(session.folder, settings_text(session.folder))
-    session.show({"path": str(path)}, f"Wrote {path}.\nNext: {session.command('cycle YOUR_LOG.jsonl')}")
+    session.show({"path": str(path)}, f"Wrote {path}.\nNext: {session.command('ingest YOUR_TRACES')}")
 
 
 @command
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-def ingest(session: Session, paths: tuple[str, ...]) -> None:
-    """Add traces to the lake, from files, folders, globs or s3://."""
-    from mera.traces.ingest import ingest as ingest_sources
-    from mera.traces.sources import find_sources
+@click.option("--format", metavar="NAME", help="Read every file as this format, rather than recognise it.")
+@click.option("--column", "columns", metavar="FIELD=NAME", multiple=True, help="Map a table's column. Repeatable.")
+def ingest(session: Session, paths: tuple[str, ...], format: str | None, columns: tuple[str, ...]) -> None:
+    """Add traces to the lake, from files, folders, globs, s3:// or mlflow://EXPERIMENT."""
+    with session.workload() as workload:
+        given = workload.settings.ingest
+        settings = given.model_copy(update={"format": format or given.format, "columns": given.columns + columns})
+        result = workload.ingest(session.locate(paths), settings)
+    session.show(asdict(result), result.summary + (f"\nNext: {session.command('inspect')}" if result.slices else ""))
+
+
+@command
+def inspect(session: Session) -> None:
+    """Show what each signature costs, and whether it can be learned, before any training."""
+    from mera.workload.inspection import inspect_workload
 
     with session.workload() as workload:
-        result = ingest_sources(workload.lake, find_sources(session.locate(paths)))
-    session.show(asdict(result), result.summary + (f"\nNext: {session.command('cycle')}" if result.slices else ""))
+        found = inspect_workload(workload)
+    closing = f"Next: {session.command('cycle')}" if found.ready else ""
+    session.show(asdict(found), f"{inspection_text(found)}\n{closing}".strip())
 
 
 @command
 @click.argument("query")
 def sql(session: Session, query: str) -> None:
-    """Run read-only SQL on slices, steps, signatures and quarantine."""
+    """Run read-only SQL on slices, steps, signatures, feedback and quarantine."""
     from mera.traces.sql import query as run_query
 
     with session.workload() as workload:
         rows = run_query(workload.lake.head(), query)
     session.show(rows, "" if session.json else table_text(rows))
+
+
+@command
+@click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
+@click.option("--split", type=click.Choice(["train", "calibrate", "gate", "report", "all"]), default="train")
+@click.option("--signature", "signatures", metavar="ID", multiple=True, help="Only this signature. Repeatable.")
+def export(session: Session, file: Path, split: str, signatures: tuple[str, ...]) -> None:
+    """Write the teacher's complete answers as fine-tuning JSONL. The default split is train."""
+    from mera.core.stored import atomic
+    from mera.core.values import dumps
+    from mera.traces.export import examples
+    from mera.traces.splits import HELD_OUT
+
+    written = 0
+    left_out: Counter[str] = Counter()
+    with session.workload() as workload, atomic(file) as temporary, temporary.open("w", encoding="utf-8") as out:
+        for example in examples(workload.lake.head(), ("train", *HELD_OUT) if split == "all" else (split,), signatures):
+            if isinstance(example, str):
+                left_out[example] += 1
+            else:
+                out.write(dumps(example) + "\n")
+                written += 1
+        if not written:
+            raise InputError(f"No complete answer matches --split {split}. `mera inspect` shows what the lake holds.")
+    lines = [f"Wrote {written:,} examples to {file}.", *(f"Left out {n:,}: {why}." for why, n in left_out.items())]
+    if split == "train":
+        lines.append("The held-out splits were kept back, so that they can still judge a model. --split all adds them.")
+    session.show({"path": str(file), "examples": written, "left_out": left_out}, "\n".join(lines))
+
+
+@command
+@click.argument("tapes", metavar="[TAPE]...", nargs=-1)
+@click.option("--tape", "more", metavar="TAPE", multiple=True, help="A tape_id, or your own conversation or trace id.")
+@click.option("--since", metavar="TIME", help="Calls at or after this time (UTC unless it has a zone).")
+@click.option("--until", metavar="TIME", help="Calls before this time.")
+@click.option("--quarantine", is_flag=True, help="Everything in quarantine.")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+def forget(
+    session: Session,
+    tapes: tuple[str, ...],
+    more: tuple[str, ...],
+    since: str | None,
+    until: str | None,
+    quarantine: bool,
+    dry_run: bool,
+) -> None:
+    """Remove tapes or a time range for good, and list the states that were trained on them."""
+    from mera.traces.forget import Selection
+    from mera.traces.times import time_range
+    from mera.workload.forgetting import forget_in
+
+    selection = Selection(tapes + more, time_range(since, until), quarantine)
+    if selection == Selection():
+        raise InputError("Name a tape, a time range with --since and --until, or --quarantine.")
+    with session.workload() as workload:
+        result = forget_in(workload, selection, dry_run=dry_run)
+    session.show(asdict(result), forgetting_text(result))

@@ -9,8 +9,10 @@ from mera.core.values import Json
 
 if TYPE_CHECKING:
     from mera.gate.report import Report, Scores
+    from mera.workload.forgetting import Forgetting
+    from mera.workload.inspection import Inspection
 
-_WIDTH, _CELL = 100, 80
+_WIDTH, _CELL, _ROWS = 100, 80, 20
 
 
 def printable(text: str) -> str:
@@ -72,6 +74,42 @@ def evidence_text(report: "Report") -> str:
         f"The gate tested {len(tests)} points on {gate.slices:,} slices (look {gate.look}, level {gate.alpha:.2g})."
     )
     return "\n\n".join([f"{heading}\n{table_text(points)}" if points else heading, table_text(signatures)])
+
+
+def inspection_text(found: "Inspection") -> str:
+    rows = [
+        {
+            "signature": s.signature,
+            "calls": f"{s.calls:,}",
+            "spend": f"${s.spend:,.2f}",
+            "answers": ", ".join(f"{shape} {n / s.calls:.0%}" for shape, n in s.shapes.items()),
+            "gradable": "?" if s.gradable_share is None else f"{s.gradable_share:.0%}",
+            "examples": f"{s.examples:,}",
+            "enough": "yes" if s.enough else f"no: {s.lacks}",
+            "prompt": textwrap.shorten(s.template[:400], 40, placeholder="…") or f"({len(s.tools)} tools)",
+        }
+        for s in found.signatures[:_ROWS]
+    ]
+    lines = [f"{found.calls:,} calls in {found.tapes:,} tapes, costing ${found.spend:,.2f}.", "", table_text(rows)]
+    if len(found.signatures) > _ROWS:
+        lines.append(f"{len(found.signatures) - _ROWS:,} cheaper signatures are left out; --json lists them.")
+    reasons = {"Calls of the train split that teach no answer": found.no_example, "In quarantine": found.quarantined}
+    for title, counts in reasons.items():
+        lines += ["", f"{title}:"] * bool(counts) + [f"  {n:>7,}  {why}" for why, n in [*counts.items()][:_ROWS]]
+    return "\n".join([*lines, "", *(textwrap.fill(note, _WIDTH) for note in (*found.notes, found.verdict))])
+
+
+def forgetting_text(result: "Forgetting") -> str:
+    lines = [
+        f"{'Would remove' if result.dry_run else 'Removed'} {result.slices:,} slices of {result.tapes:,} tapes, "
+        f"{result.quarantined:,} quarantined records and {result.feedback:,} pieces of feedback."
+    ]
+    for state in result.states:
+        name = f"Version {state.version}" if state.version else f"The unregistered state {state.content_hash[:12]}"
+        live = f" ({', '.join(state.aliases)})" if state.aliases else ""
+        lines.append(f"{name}{live} {'was' if state.certain else 'may have been'} trained on them.")
+    advice = "Their weights and examples may still hold the data. Run `mera cycle` for a state without it."
+    return "\n".join([*lines, advice if result.states else "No state was trained on them."])
 
 
 def table_text(rows: Sequence[Json]) -> str:

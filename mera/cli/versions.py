@@ -29,14 +29,13 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
     from mera.runtime.cascade import Student
     from mera.runtime.state import adapter_of, open_state
     from mera.traces.dataset import count_in_train, read_slices
-    from mera.traces.sources import find_sources
 
     with session.workload() as workload:
         found = workload.registry().version(version)
         folder = workload.states / found.content_hash
         state = open_state(folder)
-        slices, rejected = read_slices(find_sources(session.locate(paths)))
-        first = f" The first: {rejected[0].source}: {rejected[0].reason}." if rejected else ""
+        slices, rejected = read_slices(workload.sources(session.locate(paths)), workload.settings.ingest)
+        first = f" The first: {rejected[0]}." if rejected else ""
         skipped = f"{len(rejected):,} bad records were skipped.{first}" if rejected else ""
         if not slices:
             raise InputError(f"There are no calls to replay in {', '.join(paths)}. {skipped}".strip())

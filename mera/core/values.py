@@ -23,12 +23,15 @@ def parse_container(text: str) -> Json | list[Any] | None:
         value: Json | list[Any] = orjson.loads(text)
     except orjson.JSONDecodeError:
         return None
-    return None if too_deep(value, text.count("{") + text.count("[")) else value
+    return None if too_deep(value, text) else value
 
 
-def too_deep(value: Any, brackets: int) -> bool:
-    """`brackets` counts the opening brackets in the value's text, which spares most values the walk."""
-    level = [value] if brackets > MAX_NESTING and isinstance(value, dict | list) else []
+def too_deep(value: Any, text: str | bytes) -> bool:
+    """`text` spells the value. Most have too few brackets to need the walk."""
+    if len(text) <= 2 * MAX_NESTING or not isinstance(value, dict | list):
+        return False
+    brackets = text.count("{") + text.count("[") if isinstance(text, str) else text.count(b"{") + text.count(b"[")
+    level = [value] if brackets > MAX_NESTING else []
     for _ in range(MAX_NESTING):
         if not level:
             break

@@ -70,6 +70,19 @@ def pin_student(settings: StudentSettings, root: Path) -> BaseModelRef:
     return BaseModelRef(name=settings.model, revision=folder.name)
 
 
+def local_copy(settings: StudentSettings, root: Path) -> Path | None:
+    """The student's folder, if it is on this machine already."""
+    if (local := root / Path(settings.model).expanduser()).is_dir():
+        return local
+    try:
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(settings.model, "tokenizer_config.json", revision=settings.revision)
+    except (ImportError, ValueError):
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def default_student() -> str:
     # Asking the driver spares `mera init` the import of torch.
     if not (program := shutil.which("nvidia-smi")):

@@ -14,6 +14,8 @@ def unsupported(request: Request) -> str | None:
     """What the request asks for that the student can't give."""
     if request.has_media:
         return "images or audio"
+    if any("function" not in tool for tool in request.body.get("tools") or ()):
+        return "the provider's own tools"
     for field, value in request.body.items():
         if field not in _HARMLESS and value and (field, value) != ("n", 1):
             return f"the parameter {field}"

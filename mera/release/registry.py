@@ -88,6 +88,16 @@ class Registry:
         )
         return self._get(int(found[0].version)) if found else None
 
+    def numbers_by_state(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        token = None
+        while True:
+            page = self._client.search_model_versions(f"name = '{self._name}'", page_token=token)
+            for version in page:
+                found.setdefault(version.tags.get("content_hash", ""), []).append(int(version.version))
+            if not (token := page.token):
+                return found
+
     def version(self, name: str | None) -> Version:
         """By number or alias. None is the newest."""
         latest = self.latest()

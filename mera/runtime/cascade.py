@@ -8,7 +8,7 @@ from typing import Protocol
 from mera.core.chat import Reply, Request
 from mera.core.slices import Usage
 from mera.models.answers import read_answer
-from mera.models.protocol import Completion, Model, PromptTooLongError
+from mera.models.protocol import Chat, Completion, Model, PromptTooLongError
 from mera.models.support import unsupported
 from mera.routing.router import features
 from mera.runtime.state import State
@@ -76,14 +76,14 @@ class Student:
             return Attempt("student", reason="student failed", usage=usage, signature=signature)
 
         usage = Usage(completion.input_tokens, completion.output_tokens)
-        outcome = self._checked(request, skill, completion)
+        outcome = self._checked(request, skill, chat, completion)
         if isinstance(outcome, str):
             return Attempt("student", reason=outcome, usage=usage, signature=signature)
         if not point.trusts(completion.confidence):
             return Attempt("student", reason=NOT_CONFIDENT, usage=usage, signature=signature)
         return Attempt("student", outcome, usage=usage, signature=signature, confidence=completion.confidence)
 
-    def _checked(self, request: Request, skill: Skill, completion: Completion) -> Reply | str:
+    def _checked(self, request: Request, skill: Skill, chat: Chat, completion: Completion) -> Reply | str:
         """The reply, or why it may not be served."""
         limit = request.body.get("max_completion_tokens") or request.body.get("max_tokens")
         if not completion.finished or (isinstance(limit, int) and completion.output_tokens - 1 > limit):
@@ -94,6 +94,8 @@ class Student:
         if not (reply.tool_calls or reply.content.strip()) or (is_free_text(reply) and not skill.free_text):
             return "free text"
         verdict = check_grounding(skill.grounded, request, reply)
+        if verdict.outcome == "pass":
+            verdict = self._state.skillbook.check_stand_ins(skill, chat, reply)
         if verdict.outcome == "pass":
             verdict = self._check(request, reply)
         return reply if verdict.outcome == "pass" else f"check failed: {verdict.reason}"

@@ -4,11 +4,14 @@ from functools import cached_property
 
 from pydantic import Field
 
-from mera.core.chat import Request
+from mera.core.chat import Reply, Request
 from mera.core.stored import Record
+from mera.core.verdict import Verdict
 from mera.models.protocol import Chat
 from mera.models.render import render
+from mera.traces.privacy.finding import Kind
 from mera.traces.signatures import Matcher, Signature
+from mera.verify.stand_ins import check_stand_ins
 
 
 class SkillSettings(Record, frozen=True):
@@ -38,6 +41,8 @@ class Skill(Record, frozen=True):
 class SkillBook(Record, frozen=True):
     skills: dict[str, Skill]
     """By signature."""
+    redacted: tuple[Kind, ...] = ()
+    """The kinds of value that had stand-ins in the traces."""
 
     def prompt_for(self, request: Request) -> tuple[Skill, Chat] | None:
         """The one way from a request to the student's prompt. None for an unknown signature."""
@@ -47,6 +52,11 @@ class SkillBook(Record, frozen=True):
         skill = self.skills[match.signature]
         return skill, render(request, skill.text, match.values)
 
+    def check_stand_ins(self, skill: Skill, chat: Chat, reply: Reply) -> Verdict:
+        """The skill's own examples don't count as a source: their stand-ins belong to other people's calls."""
+        shown = [chat[0].text.removeprefix(skill.text), *(turn.text for turn in chat[1:])]
+        return check_stand_ins(self.redacted, shown, reply)
+
     @cached_property
     def _matcher(self) -> Matcher:
-        return Matcher(skill.signature for skill in self.skills.values())
+        return Matcher((skill.signature for skill in self.skills.values()), self.redacted)

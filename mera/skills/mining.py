@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
 from mera.core.chat import Reply, text_of
@@ -12,8 +12,8 @@ from mera.core.verdict import Verdict
 from mera.models.answers import write_answer
 from mera.models.render import render
 from mera.skills.book import Skill, SkillBook, SkillSettings
-from mera.traces.signatures import Signature
-from mera.verify.agreement import is_free_text
+from mera.traces.dataset import Dataset
+from mera.verify.agreement import is_free_text, shape_of
 from mera.verify.grounding import learn_grounded
 
 _MIN_PITFALL_TAPES = 2
@@ -22,7 +22,7 @@ _PITFALL_CHARS = 80
 
 def build_skillbook(
     train: Sequence[tuple[Slice, Verdict]],
-    signatures: Mapping[str, Signature],
+    data: Dataset,
     settings: SkillSettings,
     count_tokens: Callable[[str], int],
 ) -> SkillBook:
@@ -36,7 +36,7 @@ def build_skillbook(
         if len(verified) < settings.min_examples:
             continue
         skill = Skill(
-            signature=signatures[id],
+            signature=data.signatures[id],
             grounded=learn_grounded((slice.request, slice.output) for slice in verified),
             free_text=any(is_free_text(slice.output) for slice in verified),
         )
@@ -48,7 +48,7 @@ def build_skillbook(
             if count_tokens((grown := change(skill)).text) <= settings.max_tokens:
                 skill = grown
         skills[id] = skill
-    return SkillBook(skills=skills)
+    return SkillBook(skills=skills, redacted=data.redacted)
 
 
 def _additions(
@@ -74,17 +74,11 @@ def _format(verified: Sequence[Slice], group: Sequence[tuple[Slice, Verdict]]) -
         "label": "a short label",
         "text": "text",
     }
-    shapes = {_shape(slice.output) for slice in verified}
+    shapes = {shape_of(slice.output) for slice in verified}
     mark = "`>` and " if verified[0].request.tools else ""
     wanted = [form if shape == "tool" else mark + form for shape, form in forms.items() if shape in shapes]
     passes = any(verdict.outcome == "unjudged" for _, verdict in group)
     return f"Reply with {', or '.join(wanted)}." + (" Otherwise say nothing." if passes else "")
-
-
-def _shape(reply: Reply) -> str:
-    if reply.tool_calls:
-        return "tool"
-    return "json" if parse_container(reply.content) is not None else "text" if is_free_text(reply) else "label"
 
 
 def _exemplars(verified: Sequence[Slice], everything: Sequence[Slice]) -> list[str]:
@@ -95,7 +89,7 @@ def _exemplars(verified: Sequence[Slice], everything: Sequence[Slice]) -> list[s
         chat = render(slice.request, "", ())
         # Only a conversation's first call makes sense without the turns before it.
         if len(chat) == 2 and (slice.tape_id, slice.output) not in refused:
-            shape = _shape(slice.output)
+            shape = shape_of(slice.output)
             kind = slice.output.content if shape == "label" else (shape, *(c.name for c in slice.output.tool_calls))
             kinds[kind].append(f"{chat[1].text} =>\n{write_answer(slice.request, slice.output)}")
     # The very shortest are often freaks, so take one a tenth of the way up.

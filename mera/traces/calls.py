@@ -1,93 +1,108 @@
-"""A model call as a reader found it, before it has a tape or a signature."""
+"""What a reader finds in a file: calls, feedback, and what can't be used."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from functools import cached_property
+from datetime import datetime
 from typing import Any
 
-from mera.core.chat import INSTRUCTION_ROLES, Reply, Request, text_of
+from mera.core.chat import MalformedError, Request
 from mera.core.slices import Usage
-from mera.core.values import Json, digest, dumps
-from mera.traces.signatures import Prompt
+from mera.core.values import Json, dumps
+from mera.traces.dialects.answers import Answer
+from mera.traces.dialects.requests import request_of
+from mera.traces.loose import as_name, as_object, as_text
+from mera.traces.times import parse_time
+
+_TAPE_FIELDS = ("tape_id", "conversation_id", "session_id", "thread_id", "sessionId", "conversationId", "threadId")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class Origin:
+    """Where and when a call was made, as far as its source says."""
+
+    source: str
+    timestamp: datetime | None = None
+    tape_name: str | None = None
+    """The conversation's id."""
+    trace_id: str | None = None
+    """Calls that share one belong together, but a conversation may run over several."""
+    span_id: str | None = None
+    """The source's own id for the call, which its feedback refers to."""
+    response_id: str | None = None
+    retries: int = 0
+
+
+@dataclass(slots=True)
 class Call:
+    """Before it has a tape or a signature."""
+
+    origin: Origin
     request: Request
     output: Json
     model: str | None = None
-    response_id: str | None = None
-    timestamp: datetime | None = None
     usage: Usage | None = None
-    tape_name: str | None = None
-    """The conversation's id, where the source has one."""
     defect: str | None = None
-
-    @cached_property
-    def id(self) -> str:
-        """The same for every record of this call."""
-        # The content is included because mocks and some proxies give every response one id.
-        occasion = self.response_id or (self.timestamp and self.timestamp.isoformat())
-        tools = list(self.request.tools) if self.response_id else self.prompt.frame
-        return digest([occasion, self.tape_name, self.request.instructions, tools, self.end])
-
-    @cached_property
-    def prompt(self) -> Prompt:
-        return Prompt.of(self.request)
-
-    @property
-    def end(self) -> str:
-        """Names the conversation as it stood after this call."""
-        return self.prefixes[-1][1]
-
-    @cached_property
-    def prefixes(self) -> list[tuple[int, str]]:
-        """The length and name of the conversation after each assistant message, this call's own last."""
-        name, found = "", []
-        for length, message in enumerate([*self.request.messages, self.output], 1):
-            # Instructions are left out: many agents put the current time in them.
-            if message["role"] not in INSTRUCTION_ROLES:
-                name = digest([name, gist(message)])
-            if message["role"] == "assistant":
-                found.append((length, name))
-        return found
-
-    def usage_or_estimate(self) -> Usage:
-        """Missing usage is estimated from the text's length and marked, so that no call looks free."""
-        if self.usage:
-            return self.usage
-        tools = self.request.body.get("tools")
-        sent = sum(map(_chars, self.request.messages)) + (len(dumps(tools)) if tools else 0)
-        return Usage.estimate(sent, _chars(self.output))
+    has_instructions: bool = False
+    """Whether a Responses request's system message came from `instructions`, which the next call doesn't inherit."""
 
 
-def gist(message: Json) -> list[Any]:
-    """What a message says, without the ids and spellings that change when a client sends it back."""
-    calls = Reply.from_message(message).tool_calls
-    content = message.get("content")
-    media = [p for p in content if not (isinstance(p, dict) and "text" in p)] if isinstance(content, list) else []
-    return [
-        message["role"],
-        text_of(message).strip(),
-        media,
-        [[c.name, c.parsed or c.arguments] for c in calls],
-    ]
+@dataclass(slots=True)
+class Feedback:
+    """An outcome, for the call with the origin's `span_id`, or else for its trace or tape."""
+
+    origin: Origin
+    name: str
+    value: Any
+    comment: str | None = None
 
 
-def _chars(message: Json) -> int:
-    reply = Reply.from_message(message)
-    return len(message["role"]) + len(reply.content) + sum(len(c.name + c.arguments) for c in reply.tool_calls)
+@dataclass(slots=True)
+class Rejected:
+    """A call or a record that goes to quarantine."""
+
+    origin: Origin
+    reason: str
+    text: str
+    failed: Request | None = None
+    """The request, where the provider answered it with an error."""
 
 
-def parse_time(value: Any) -> datetime | None:
-    """ISO 8601, or seconds to nanoseconds since 1970. A time with no zone is taken as UTC."""
+@dataclass(slots=True)
+class Refused:
+    """A whole file that holds no call."""
+
+    source: str
+    reason: str
+
+
+Item = Call | Feedback | Rejected | Refused
+
+
+def call_of(origin: Origin, request: Any, answer: Answer, settings: Json | None = None) -> Call | Rejected:
+    """Every reader ends here, so that a call comes out the same whatever format it was in."""
+    origin.timestamp = origin.timestamp or parse_time(answer.created)
+    origin.response_id = origin.response_id or answer.id
+    said = answer.message and (answer.message["content"] or answer.message.get("tool_calls"))
+    failure = f"the call failed: {as_text(answer.error)[:300]}" if answer.error and not said else None
     try:
-        if isinstance(value, str) and not value.replace(".", "", 1).isdigit():
-            moment = datetime.fromisoformat(value.strip().removesuffix(" UTC"))
-            return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-        seconds = float(value)
-        while 1e11 < seconds < 1e20:
-            seconds /= 1000
-        return datetime.fromtimestamp(seconds, UTC)
-    except (TypeError, ValueError, OverflowError, OSError):
-        return None
+        asked = request_of(request, settings)
+    except MalformedError as error:
+        return Rejected(origin, failure or str(error), dumps({"request": request, "output": answer.message}))
+    if "metadata" in asked.body:
+        origin.tape_name = origin.tape_name or tape_name_in(asked.body["metadata"])
+    if failure or answer.message is None:
+        text = dumps({"request": asked.body})
+        return Rejected(origin, failure or answer.problem, text, asked if failure else None)
+    model = answer.model or as_name(asked.body.get("model"))
+    call = Call(origin, asked, answer.message, model, answer.usage, answer.defect)
+    if origin.response_id and origin.response_id.startswith("resp"):
+        call.has_instructions = bool(as_object(request).get("instructions") or (settings or {}).get("instructions"))
+    return call
+
+
+def tape_name_in(*places: Any) -> str | None:
+    for place in places:
+        if place and not (fields := as_object(place)).keys().isdisjoint(_TAPE_FIELDS):
+            for field in _TAPE_FIELDS:
+                if name := as_name(fields.get(field)):
+                    return name
+    return None

@@ -9,10 +9,14 @@ import orjson
 from mera.core.chat import Reply, Request
 from mera.core.slices import Slice, Split, Usage
 from mera.core.values import digest
-from mera.traces.calls import gist
-from mera.traces.ingest import Rejected, link_of, read_sources
+from mera.traces.calls import Call, Refused, Rejected
+from mera.traces.identity import gist, link_of
 from mera.traces.lake import Snapshot
-from mera.traces.signatures import Signature
+from mera.traces.privacy.finding import Kind
+from mera.traces.reading import Reading
+from mera.traces.rows import usage_or_estimate
+from mera.traces.settings import IngestSettings
+from mera.traces.signatures import Frame, Signature
 from mera.traces.sources import Source
 from mera.traces.splits import HELD_OUT
 from mera.traces.sql import PLACE, connect
@@ -33,6 +37,8 @@ class Dataset:
     """Held-out slices left out because training has the same request."""
     superseded: int
     """Held-out slices left out because their prompt has since been edited."""
+    redacted: tuple[Kind, ...] = ()
+    """The kinds of value that have stand-ins."""
 
 
 def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
@@ -41,7 +47,7 @@ def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
         records = db.sql("SELECT id, record FROM _signatures").fetchall()
         signatures = {id: Signature.model_validate_json(record) for id, record in records}
         columns = "id, tape_id, split, signature, timestamp"
-        db.execute(f"CREATE TABLE places AS SELECT {columns}, {PLACE} AS place FROM slices")
+        db.execute(f"CREATE TABLE places AS SELECT {columns}, {PLACE} AS place FROM _slices")
         retired = _retired(db)
         train = list(_newest_first(db, "train", max_slices["train"], []))
         trained_on = {_request_key(slice) for slice in train}
@@ -58,7 +64,7 @@ def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
                     kept.append(slice)
         count = "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
         ((superseded,),) = db.execute(count, [retired]).fetchall()
-    return Dataset(snapshot.manifest.id, signatures, splits, seen, superseded)
+    return Dataset(snapshot.manifest.id, signatures, splits, seen, superseded, snapshot.manifest.redacted)
 
 
 def _retired(db: Any) -> list[str]:
@@ -87,7 +93,7 @@ def _newest_first(db: Any, split: Split, limit: int, without: Sequence[str]) -> 
         ), chosen AS (SELECT * FROM ranked QUALIFY rank() OVER (ORDER BY newest DESC) <= ?)
         SELECT id, tape_id, signature, request, output,
                input_tokens, output_tokens, cached_tokens, usage_estimated, defect
-        FROM chosen JOIN slices USING (id) WHERE served_by = 'teacher' ORDER BY newest DESC, place
+        FROM chosen JOIN _slices USING (id) WHERE served_by = 'teacher' ORDER BY newest DESC, place
         """,
         [split, list(without), limit],
     )
@@ -106,29 +112,28 @@ def _request_key(slice: Slice) -> str:
     return digest([slice.signature, slice.request.instructions, [gist(message) for message in messages]])
 
 
-def read_slices(sources: Sequence[Source]) -> tuple[list[Slice], list[Rejected]]:
-    """Slices straight from files, stored nowhere. They have tapes, but no signature yet."""
-    items = list(read_sources(sources))
-    calls = {item[1].id: item[1] for item in items if not isinstance(item, Rejected)}
-    links = [link_of(call) for call in calls.values()]
-    assign_tapes([], links)
+def read_slices(sources: Sequence[Source], settings: IngestSettings) -> tuple[list[Slice], list[str]]:
+    """Slices straight from files, stored nowhere and so not redacted, and what couldn't be read.
+
+    They have tapes, but no signature yet.
+    """
+    calls, problems = {}, []
+    for item in Reading(settings).read(sources):
+        if isinstance(item, Call):
+            link = link_of(item, frame := Frame.of(item.request))
+            calls[link.id] = (link, item, usage_or_estimate(item, frame))
+        elif isinstance(item, Rejected | Refused):
+            problems.append(f"{item.source if isinstance(item, Refused) else item.origin.source}: {item.reason}")
+    assign_tapes([], [link for link, _, _ in calls.values()])
     slices = [
-        Slice(
-            c.id,
-            str(link.tape_id),
-            "",
-            c.request,
-            Reply.from_message(c.output),
-            c.usage_or_estimate(),
-            c.defect,
-        )
-        for c, link in zip(calls.values(), links, strict=True)
+        Slice(link.id, str(link.tape_id), "", call.request, Reply.from_message(call.output), usage, call.defect)
+        for link, call, usage in calls.values()
     ]
-    return slices, [item for item in items if isinstance(item, Rejected)]
+    return slices, problems
 
 
 def count_in_train(snapshot: Snapshot, slices: Sequence[Slice]) -> int:
     """How many of these calls the lake holds in its train split."""
     with connect(snapshot) as db:
-        train = {id for (id,) in db.sql("SELECT id FROM slices WHERE split = 'train'").fetchall()}
+        train = {id for (id,) in db.sql("SELECT id FROM _slices WHERE split = 'train'").fetchall()}
     return sum(slice.id in train for slice in slices)

@@ -1,62 +1,34 @@
-"""The lake: immutable Parquet files, and a manifest that says which of them count."""
+"""The lake: Parquet files that never change, and a manifest that says which of them count."""
 
+import os
+import secrets
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
 from mera.core.stored import Document, atomic
-from mera.core.values import Json, digest
+from mera.core.values import digest
+from mera.traces.privacy.finding import Kind
+from mera.traces.schemas import SCHEMAS, conformed
 
-_TEXT, _TIME, _COUNT = pa.string(), pa.timestamp("us"), pa.int64()
-SCHEMAS = {
-    "calls": pa.schema(
-        {
-            "id": _TEXT,
-            "timestamp": _TIME,
-            "ingested_at": _TIME,
-            "position": _COUNT,
-            "source": _TEXT,
-            "model": _TEXT,
-            "served_by": _TEXT,
-            "request": pa.large_string(),
-            "output": pa.large_string(),
-            "input_tokens": _COUNT,
-            "cached_tokens": _COUNT,
-            "output_tokens": _COUNT,
-            "usage_estimated": pa.bool_(),
-            "defect": _TEXT,
-            "prompt_id": _TEXT,
-            "frame": _TEXT,
-            "instructions": pa.large_string(),
-            "user_lines": pa.list_(_TEXT),
-            "tool_names": pa.list_(_TEXT),
-        }
-    ),
-    "links": pa.schema(
-        {
-            "id": _TEXT,
-            "end": _TEXT,
-            "parent": _TEXT,
-            "asked": _TEXT,
-            "depth": _COUNT,
-            "tape_id": _TEXT,
-            "split": _TEXT,
-        }
-    ),
-    "prompts": pa.schema({"prompt_id": _TEXT, "signature": _TEXT}),
-    "signatures": pa.schema({"id": _TEXT, "predecessor": _TEXT, "template": _TEXT, "record": _TEXT}),
-    "quarantine": pa.schema({"id": _TEXT, "source": _TEXT, "reason": _TEXT, "text": _TEXT}),
-}
+_SMALL_BYTES, _MOST_SMALL = 2**20, 16
+_GROUP_BYTES = 32 * 2**20
+_GRACE_SECONDS = 3600
+"""How long a file that no manifest lists is kept, for a reader that is still using it."""
 
 
 class Manifest(Document, frozen=True):
     files: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
+    redacted: tuple[Kind, ...] = ()
+    """The kinds of value that have stand-ins somewhere in the lake."""
 
     @property
     def id(self) -> str:
@@ -73,15 +45,60 @@ class Snapshot:
     def paths(self, table: str) -> list[str]:
         return [str(self.root / table / name) for name in self.manifest.files.get(table, ())]
 
-    def adding(self, table: str, rows: list[Json], *, replace: bool = False) -> "Snapshot":
-        """Write the rows. No reader sees them until the returned snapshot is committed."""
-        if not rows:
-            return self
-        name = f"{uuid.uuid4().hex}.parquet"
-        with atomic(self.root / table / name) as temporary:
-            pq.write_table(pa.Table.from_pylist(rows, SCHEMAS[table]), temporary, compression="zstd")
-        kept = () if replace else self.manifest.files.get(table, ())
-        return Snapshot(self.root, Manifest(files={**self.manifest.files, table: (*kept, name)}))
+    def adding(self, table: str, pieces: Iterable[pa.Table], *, replacing: Iterable[str] = ()) -> "Snapshot":
+        """Write one file. No reader sees it until the returned snapshot is committed."""
+        path = self.root / table / f"{uuid.uuid4().hex}.parquet"
+        gone = {Path(old).name for old in replacing}
+        names = [name for name in self.manifest.files.get(table, ()) if name not in gone]
+        if write_parquet(path, table, pieces):
+            names.append(path.name)
+        else:
+            path.unlink()
+        files = {name: listed for name, listed in (self.manifest.files | {table: tuple(names)}).items() if listed}
+        return self.noting(files=files)
+
+    def noting(self, **fields: Any) -> "Snapshot":
+        return Snapshot(self.root, self.manifest.model_copy(update=fields))
+
+    def compacted(self) -> "Snapshot":
+        """Frequent small ingests would otherwise leave every query thousands of files to open."""
+        snapshot = self
+        for table in SCHEMAS:
+            small = [path for path in self.paths(table) if Path(path).stat().st_size < _SMALL_BYTES]
+            if len(small) >= _MOST_SMALL:
+                batches = (batch for path in small for batch in read_parquet(Path(path), table))
+                snapshot = snapshot.adding(table, _regrouped(batches), replacing=small)
+        return snapshot
+
+
+def read_parquet(path: Path, table: str) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path) as file:
+        for group in range(file.num_row_groups):
+            yield conformed(file.read_row_group(group), table)
+
+
+def write_parquet(path: Path, table: str, pieces: Iterable[pa.Table]) -> int:
+    """Returns the number of rows."""
+    rows = 0
+    # Trying a dictionary or statistics on the long texts takes longer than writing them.
+    short = [name for name in SCHEMAS[table].names if name not in ("request", "output", "text")]
+    options = {"compression": "zstd", "use_dictionary": short, "write_statistics": ["timestamp", "position"]}
+    with atomic(path) as temporary, pq.ParquetWriter(temporary, SCHEMAS[table], **options) as writer:
+        for piece in filter(len, pieces):
+            writer.write_table(piece)
+            rows += len(piece)
+    return rows
+
+
+def _regrouped(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held: list[pa.Table] = []
+    for piece in pieces:
+        held.append(piece)
+        if sum(table.nbytes for table in held) > _GROUP_BYTES:
+            yield pa.concat_tables(held)
+            held = []
+    if held:
+        yield pa.concat_tables(held)
 
 
 @dataclass(frozen=True)
@@ -100,5 +117,36 @@ class Lake:
             yield self.head()
 
     def commit(self, snapshot: Snapshot) -> None:
-        snapshot.manifest.save(self.root / "snapshots" / f"{snapshot.manifest.id}.json")
+        for path in _files(self.head()) - _files(snapshot):
+            os.utime(path)  # Its grace starts now.
         snapshot.manifest.save(self.root / "head.json")
+        self.sweep(_GRACE_SECONDS)
+
+    def pin(self, snapshot: Snapshot) -> None:
+        """Keep its files for good, as the record of what a state was made from."""
+        snapshot.manifest.save(self.root / "snapshots" / f"{snapshot.manifest.id}.json")
+
+    def sweep(self, grace_seconds: float) -> None:
+        """Delete what was compacted away, and what a killed writer left. Only the lock's holder may call this."""
+        unlisted = {str(path) for table in SCHEMAS for path in (self.root / table).glob("*")} - _files(self.head())
+        old = {path for path in unlisted if Path(path).stat().st_mtime <= time.time() - grace_seconds}
+        for pinned in (self.root / "snapshots").glob("*.json") if old else ():
+            old -= _files(Snapshot(self.root, Manifest.load(pinned)))
+        for path in old:
+            Path(path).unlink()
+
+    def redaction_key(self) -> bytes:
+        """Made once for the workload. With another, a value would get another stand-in."""
+        path = self.root / "redaction.key"
+        if not path.exists():
+            self.root.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.root / "key.lock"):
+                if not path.exists():
+                    with atomic(path) as temporary:
+                        temporary.touch(0o600)
+                        temporary.write_text(secrets.token_hex(32))
+        return path.read_bytes()
+
+
+def _files(snapshot: Snapshot) -> set[str]:
+    return {path for table in SCHEMAS for path in snapshot.paths(table)}

@@ -14,7 +14,7 @@ _MIN_LIKENESS = 0.6
 _MAX_PREDECESSORS = 50
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PromptUse:
     prompt: Prompt
     tool_names: tuple[str, ...]

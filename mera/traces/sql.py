@@ -1,27 +1,53 @@
 """DuckDB views over a snapshot. Each caller gets its own in-memory database, so none locks another out."""
 
 import glob
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
 
 import duckdb
 
 from mera.core.errors import InputError
 from mera.core.values import Json
-from mera.traces.lake import SCHEMAS, Snapshot
+from mera.traces.lake import Snapshot
+from mera.traces.schemas import SCHEMAS
 
 PLACE = "row_number() OVER (ORDER BY timestamp NULLS FIRST, position)"
 """A call's place in the traffic. One with no time can't be shown to be recent, so it counts as oldest."""
+_RETRY_MINUTES = 10
 
-_VIEWS = """
-CREATE VIEW slices AS
-SELECT c.id, l.tape_id, l.split, p.signature, c.timestamp, c.model, c.served_by,
-       c.request::JSON AS request, c.output::JSON AS output,
+_VIEWS = f"""
+CREATE VIEW _slices AS
+SELECT c.id, l.tape_id, l.split, p.signature, c.timestamp, c.model, c.served_by, c.request, c.output,
        c.input_tokens, c.cached_tokens, c.output_tokens, c.usage_estimated, c.defect, c.source,
-       c.ingested_at, c.position
+       c.ingested_at, c.position, c.response_id, c.retries
 FROM _calls c JOIN _links l USING (id) JOIN _prompts p USING (prompt_id);
 
-CREATE VIEW quarantine AS SELECT source, reason, text FROM _quarantine;
+-- Earlier tries at the same request: answers on the same tape, and failures just before.
+CREATE VIEW _tries AS
+WITH calls AS (SELECT id, tape_id, asked, prompt_id, timestamp, position FROM _calls JOIN _links USING (id)),
+repeats AS (
+    SELECT id, count(*) OVER (PARTITION BY tape_id, asked, prompt_id ORDER BY timestamp, position) - 1 AS tries
+    FROM calls WHERE asked <> '' QUALIFY tries > 0
+), failures AS (
+    SELECT c.id, count(*) AS tries FROM calls c JOIN _quarantine q USING (asked)
+    WHERE coalesce(c.timestamp - q.timestamp BETWEEN INTERVAL 0 SECONDS AND INTERVAL {_RETRY_MINUTES} MINUTES, true)
+      AND coalesce(c.tape_id = q.tape_id, true)
+    GROUP BY c.id
+)
+SELECT id, sum(tries)::BIGINT AS tries FROM (FROM repeats UNION ALL FROM failures) GROUP BY id;
+
+CREATE VIEW slices AS
+SELECT _slices.* REPLACE (request::JSON AS request, output::JSON AS output, greatest(retries, tries, 0) AS retries)
+FROM _slices LEFT JOIN _tries USING (id);
+
+CREATE VIEW _attached AS
+WITH calls AS (SELECT id, span, tape_id, trace FROM _calls JOIN _links USING (id))
+SELECT f.* EXCLUDE (tape_id), c.id AS slice_id, coalesce(c.tape_id, t.tape_id, f.tape_id) AS tape_id
+FROM _feedback f
+LEFT JOIN (SELECT DISTINCT ON (span) * FROM calls WHERE span IS NOT NULL ORDER BY span, id) c USING (span)
+LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM calls GROUP BY trace) t ON t.trace = f.trace;
+
+CREATE VIEW feedback AS SELECT slice_id, tape_id, name, score, value, comment, timestamp, source FROM _attached;
+CREATE VIEW quarantine AS SELECT source, reason, text, timestamp FROM _quarantine;
 CREATE VIEW signatures AS SELECT id, predecessor, template FROM _signatures;
 
 -- A call adds the messages that its tape's previous call did not cover, and then its own answer.
@@ -55,19 +81,24 @@ FROM kinds WHERE role NOT IN ('system', 'developer');
 """
 
 
-@contextmanager
-def connect(snapshot: Snapshot) -> Iterator[duckdb.DuckDBPyConnection]:
-    offline: Json = {"autoinstall_known_extensions": False, "temp_directory": str(snapshot.root / "spill")}
-    with duckdb.connect(config=offline) as db:
-        db.execute("SET enable_progress_bar = false")
-        for table in SCHEMAS:
-            if paths := snapshot.paths(table):
-                files = [glob.escape(path) for path in paths]
-                db.read_parquet(files, union_by_name=True, hive_partitioning=False).create_view(f"_{table}")
-            else:
-                db.register(f"_{table}", SCHEMAS[table].empty_table())
-        db.execute(_VIEWS)
-        yield db
+def connect(snapshot: Snapshot, memory_mb: int | None = None) -> duckdb.DuckDBPyConnection:
+    """Work that needs more than `memory_mb` spills to disk."""
+    spill = snapshot.root / "spill" / uuid.uuid4().hex
+    spill.parent.mkdir(parents=True, exist_ok=True)
+    config: Json = {"autoinstall_known_extensions": False, "temp_directory": str(spill)}
+    if memory_mb:
+        config |= {"memory_limit": f"{memory_mb}MB", "threads": 2, "preserve_insertion_order": False}
+    db = duckdb.connect(config=config)
+    db.execute("SET enable_progress_bar = false")
+    for table, schema in SCHEMAS.items():
+        db.register(f"_no_{table}", schema.empty_table())
+        rows = db.table(f"_no_{table}")
+        if files := [glob.escape(path) for path in snapshot.paths(table)]:
+            stored = db.read_parquet(files, union_by_name=True, hive_partitioning=False)
+            newer = (pair for pair in zip(rows.columns, rows.types, strict=True) if pair[0] not in stored.columns)
+            rows = stored.project(", ".join(["*", *(f'NULL::{kind} AS "{name}"' for name, kind in newer)]))
+        rows.create_view(f"_{table}")
+    return db.execute(_VIEWS)
 
 
 def query(snapshot: Snapshot, text: str) -> list[Json]:
@@ -82,5 +113,5 @@ def query(snapshot: Snapshot, text: str) -> list[Json]:
             # A projection renames columns that share a name, so that none is lost from a row.
             rows: list[Json] = result.project("*").to_arrow_table().to_pylist()
         except duckdb.Error as error:
-            raise InputError(f"{error}\nThe tables are slices, steps, signatures and quarantine.") from error
+            raise InputError(f"{error}\nThe tables are slices, steps, signatures, feedback and quarantine.") from error
         return rows

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from mera.core.errors import InputError
 from mera.core.slices import Slice
 from mera.core.verdict import Verdict
 from mera.models.answers import write_answer
+from mera.models.protocol import Chat
 from mera.models.student import Limits
 from mera.models.support import unsupported
-from mera.models.tokens import ChatTokenizer
 from mera.skills.book import SkillBook
 from mera.train.packing import Example
 
@@ -32,28 +33,39 @@ class Selection:
             )
 
 
+class Encoder(Protocol):
+    def prompt(self, chat: Chat, /) -> list[int]: ...
+    def answer(self, text: str, /) -> list[int]: ...
+
+
 def select_examples(
-    train: Sequence[tuple[Slice, Verdict]], book: SkillBook, tokenizer: ChatTokenizer, limits: Limits
+    train: Sequence[tuple[Slice, Verdict]], book: SkillBook, tokenizer: Encoder, limits: Limits
 ) -> Selection:
     examples, answers = [], 0
     left_out: Counter[str] = Counter()
     for slice, verdict in train:
-        known = book.prompt_for(slice.request)
-        if verdict.outcome == "fail":
-            left_out[f"recorded answer failed: {verdict.reason}"] += 1
-        elif needs := unsupported(slice.request):
-            left_out[f"uses {needs}"] += 1
-        elif known is None:
-            graded = verdict.outcome == "pass"
-            left_out["too few answers for its signature" if graded else f"can't be graded: {verdict.reason}"] += 1
+        example = example_of(slice, verdict, book, tokenizer, limits)
+        if isinstance(example, str):
+            left_out[example] += 1
         else:
-            text = write_answer(slice.request, slice.output) if verdict.outcome == "pass" else ""
-            example = Example(slice.tape_id, tokenizer.prompt(known[1]), tokenizer.answer(text))
-            if len(example.prompt) > limits.prompt_tokens:
-                left_out["prompt over student.max_prompt_tokens"] += 1
-            elif len(example.answer) > limits.answer_tokens:
-                left_out["answer over student.max_answer_tokens"] += 1
-            else:
-                examples.append(example)
-                answers += bool(text)
+            examples.append(example)
+            answers += verdict.outcome == "pass"
     return Selection(examples, answers, dict(left_out.most_common()))
+
+
+def example_of(slice: Slice, verdict: Verdict, book: SkillBook, tokenizer: Encoder, limits: Limits) -> Example | str:
+    """The example, or why there is none."""
+    graded = verdict.outcome == "pass"
+    if verdict.outcome == "fail":
+        return f"recorded answer failed: {verdict.reason}"
+    if needs := unsupported(slice.request):
+        return f"uses {needs}"
+    if (known := book.prompt_for(slice.request)) is None:
+        return "too few answers for its signature" if graded else f"can't be graded: {verdict.reason}"
+    if graded and (copied := book.check_stand_ins(*known, slice.output)).outcome != "pass":
+        return f"recorded answer failed: {copied.reason}"
+    text = write_answer(slice.request, slice.output) if graded else ""
+    example = Example(slice.tape_id, tokenizer.prompt(known[1]), tokenizer.answer(text))
+    if len(example.prompt) > limits.prompt_tokens:
+        return "prompt over student.max_prompt_tokens"
+    return "answer over student.max_answer_tokens" if len(example.answer) > limits.answer_tokens else example

@@ -17,6 +17,12 @@ def is_free_text(reply: Reply) -> bool:
     return is_sentence or words > _LABEL_WORDS or len(text) > _LABEL_CHARS or "\n" in text
 
 
+def shape_of(reply: Reply) -> str:
+    if reply.tool_calls:
+        return "tool"
+    return "json" if parse_container(reply.content) is not None else "text" if is_free_text(reply) else "label"
+
+
 def agreement(request: Request, reply: Reply, key: Reply, /) -> Verdict:
     """Key order and call ids are ignored. The order of calls is not, since an agent may run them in turn."""
     if key.tool_calls or reply.tool_calls:

@@ -57,6 +57,10 @@ class Verifiers(Record, frozen=True):
 
         return first_to_judge
 
+    def verify_recorded(self, slices: Sequence[Slice]) -> list[tuple[Slice, Verdict]]:
+        check, grade = self.check(), self.grade()
+        return [(slice, verify_recorded(check, grade, slice)) for slice in slices]
+
 
 def grade_slice(grade: Grade, slice: Slice, reply: Reply) -> Verdict:
     """A defective recording is no key, so nothing can be judged against it."""

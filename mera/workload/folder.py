@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +16,12 @@ from mera.core.stored import atomic
 from mera.gate.looks import Ledger
 from mera.models.student import default_student
 from mera.traces.dataset import Dataset, load_dataset
+from mera.traces.ingest import Ingested, ingest
 from mera.traces.lake import Lake, Snapshot
+from mera.traces.settings import IngestSettings
+from mera.traces.sources import Source, find_sources
 from mera.verify.plugins import search_in
+from mera.workload.lineage import Lineage
 from mera.workload.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -30,6 +34,10 @@ _TEMPLATE = """\
 [workload]
 name = "{name}"  # The registered model's name in MLflow.
 format_version = 1
+
+[privacy]  # Values are replaced before they are stored, so choose before the first ingest.
+redact_secrets = true
+redact_pii = false  # E-mail addresses, phone numbers and card numbers.
 
 [student]
 model = "{student}"  # Any Hugging Face causal model with a chat template, or a local folder.
@@ -77,6 +85,10 @@ class Workload:
         return Ledger(self.store / "looks")
 
     @property
+    def lineage(self) -> Lineage:
+        return Lineage(self.store / "lineage")
+
+    @property
     def states(self) -> Path:
         return self.store / "states"
 
@@ -93,6 +105,15 @@ class Workload:
         artifacts = None if self.settings.services.mlflow_uri else self.store / "artifacts"
         with self.lock("mlflow"):  # Two processes that create the database at once would both fail.
             return Registry(self.mlflow_uri, self.settings.workload.name, artifacts)
+
+    def sources(self, paths: Sequence[str], settings: IngestSettings | None = None) -> list[Source]:
+        """`mlflow://` names an experiment where the user's agent logs, which need not be where mera registers."""
+        tracking_uri = os.environ.get("MLFLOW_TRACKING_URI") or self.mlflow_uri
+        return find_sources(paths, tracking_uri, any_suffix=(settings or self.settings.ingest).format is not None)
+
+    def ingest(self, paths: Sequence[str], settings: IngestSettings | None = None) -> Ingested:
+        settings = settings or self.settings.ingest
+        return ingest(self.lake, self.sources(paths, settings), settings, self.settings.privacy)
 
     def dataset(self, snapshot: Snapshot) -> Dataset:
         s = self.settings

@@ -1,13 +1,11 @@
 """What a cycle will work on, fixed at its start. Whatever can be found wrong before training is found here."""
 
 from mera.core import progress
-from mera.core.slices import Slice
-from mera.core.verdict import Verdict
 from mera.gate.evidence import require_evidence
 from mera.gate.looks import Look, plan_look
 from mera.models.student import BaseModelRef, pin_student
 from mera.traces.dataset import Dataset
-from mera.verify.verifiers import Verifiers, verify_recorded
+from mera.verify.verifiers import Verifiers
 from mera.workload.folder import Workload
 
 
@@ -17,13 +15,11 @@ class Plan:
         settings = workload.settings
         self.workload = workload
         self.verifiers = Verifiers.pin(settings.verify)
-        self.data: Dataset = workload.dataset(workload.lake.head())
+        self.snapshot = workload.lake.head()
+        self.data: Dataset = workload.dataset(self.snapshot)
         earlier = workload.ledger.counts()
         require_evidence(self.data, earlier, settings.gate)
         self.look: Look = plan_look(self.data.splits["gate"], earlier, settings.gate.budget)
         progress.report("Fetching the student", 0, settings.student.model)
         self.base: BaseModelRef = pin_student(settings.student, workload.root)
-        check, grade = self.verifiers.check(), self.verifiers.grade()
-        self.train: list[tuple[Slice, Verdict]] = [
-            (slice, verify_recorded(check, grade, slice)) for slice in self.data.splits["train"]
-        ]
+        self.train = self.verifiers.verify_recorded(self.data.splits["train"])

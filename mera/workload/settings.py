@@ -18,6 +18,8 @@ from mera.gate.decide import GateSettings
 from mera.models.student import StudentSettings
 from mera.routing.router import RoutingSettings
 from mera.skills.book import SkillSettings
+from mera.traces.privacy.redaction import PrivacySettings
+from mera.traces.settings import IngestSettings
 from mera.train.settings import TrainSettings
 from mera.verify.verifiers import VerifySettings
 
@@ -40,6 +42,8 @@ class ServiceSettings(Record, frozen=True):
 
 class Settings(Record, frozen=True):
     workload: WorkloadSettings = WorkloadSettings()
+    ingest: IngestSettings = IngestSettings()
+    privacy: PrivacySettings = PrivacySettings()
     student: StudentSettings = StudentSettings()
     teacher: TeacherSettings = TeacherSettings()
     skills: SkillSettings = SkillSettings()

@@ -1,0 +1,133 @@
+"""Lists of messages."""
+
+from typing import Any
+
+from mera.core.chat import MalformedError
+from mera.core.values import Json
+from mera.traces.dialects.parts import Parts, parts_of, result_content, tool_call
+from mera.traces.loose import as_list, as_name, as_object, first
+
+ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("ai", "model", "gpt", "chatgpt", "bot", "aimessage", "aimessagechunk"), "assistant"),
+    **dict.fromkeys(("human", "humanmessage"), "user"),
+    **dict.fromkeys(("function", "toolmessage", "functionmessage", "ipython"), "tool"),
+    "systemmessage": "system",
+}
+_PLAIN_ROLES = ("user", "system", "assistant")
+
+
+def messages_of(value: Any, *, thoughts: bool = False) -> list[Json]:
+    """Text is one message from the user. A model's thoughts are kept only on request: they aren't sent back to it."""
+    messages: list[Json] = []
+    needs_ids = joins = False
+    for index, item in enumerate(value if isinstance(value, list) else [value]):
+        if type(item) is dict and len(item) == 2 and type(item.get("content")) is str:  # noqa: SIM102
+            if item.get("role") in _PLAIN_ROLES:
+                messages.append(item)
+                joins = False
+                continue
+        if isinstance(item, list):
+            messages += messages_of(item, thoughts=thoughts)
+            continue
+        role, message = _unwrap(item, index)
+        for converted in _convert(role, message, thoughts):
+            # The Responses API lists one turn's text and each of its calls as items of their own.
+            is_item = "role" not in message and message.get("type") not in (None, *ROLES)
+            if messages and (is_item or joins) and converted["role"] == messages[-1]["role"] == "assistant":
+                messages[-1] = joined(messages[-1], converted)
+            else:
+                messages.append(converted)
+            joins = is_item
+            needs_ids = needs_ids or _lacks_id(converted)
+    return with_call_ids(messages) if needs_ids else messages
+
+
+def _unwrap(item: Any, index: int) -> tuple[str, Json]:
+    if isinstance(item, str):
+        return "user", {"content": item}
+    message = as_object(item)
+    role = message.get("role")
+    if role is None:
+        kind = message.get("type")
+        if kind == "constructor":  # LangChain's serialised form. The class's name ends its `id`.
+            kind, message = [None, *as_list(message.get("id"))][-1], as_object(message.get("kwargs"))
+        elif isinstance(message.get("data"), dict):
+            message = message["data"]
+        if kind == "item_reference":
+            raise MalformedError("the prompt is missing an item that only the provider holds")
+        role = message.get("role") or (ROLES.get(kind.lower()) if isinstance(kind, str) else None)
+        if role is None and isinstance(kind, str) and (kind == "reasoning" or "_" in kind):
+            return "user" if kind.endswith("_output") else "assistant", {"type": kind, "parts": [message]}
+        if role is None and "parts" in message:
+            role = "user"
+    if not isinstance(role, str):
+        raise MalformedError(f"`messages[{index}]` has no `role`")
+    return ROLES.get(role.lower(), role), message
+
+
+def _convert(role: str, message: Json, thoughts: bool) -> list[Json]:
+    content = message.get("content")
+    if role == "tool" and "parts" not in message and not _holds_results(content):
+        result = {"role": role, "tool_call_id": as_name(first(message, "tool_call_id", "id"))}
+        return [result | {"content": content if type(content) is str else result_content(content)}]
+    parts = parts_of(message["parts"] if content is None and "parts" in message else content)
+    extra = as_object(message.get("additional_kwargs"))
+    listed = as_list(extra.get("tool_calls") or message.get("tool_calls") or message.get("toolCalls"))
+    if single := message.get("function_call") or extra.get("function_call"):
+        listed = listed or [single]
+    # LangChain lists a call both among the content and beside it.
+    calls = [tool_call(call) for call in listed or as_list(message.get("invalid_tool_calls"))] or parts.calls
+    if audio := as_object(message.get("audio")):
+        parts.add({"type": "audio", "audio": audio})
+    if not (parts.content or calls) and (parts.results or (message.get("type") == "reasoning" and "parts" in message)):
+        return parts.results
+    converted: Json = {"role": role, "content": parts.flat_content() or (None if calls else "")}
+    if calls:
+        converted["tool_calls"] = calls
+    if len(message) > len(converted) or parts.thoughts:
+        converted |= _remarks(message, parts, thoughts)
+    return [*parts.results, converted]
+
+
+def _remarks(message: Json, parts: Parts, thoughts: bool) -> Json:
+    thought = thoughts and ("\n\n".join(parts.thoughts) or first(message, "reasoning_content", "reasoning"))
+    remarks = {"name": message.get("name"), "refusal": message.get("refusal"), "reasoning_content": thought}
+    return {key: value for key, value in remarks.items() if value and isinstance(value, str)}
+
+
+def _holds_results(content: Any) -> bool:
+    return isinstance(content, list) and any(
+        as_object(part).get("type") in ("tool-result", "tool_result", "tool_call_response") for part in content
+    )
+
+
+def joined(earlier: Json, later: Json) -> Json:
+    """Two pieces of one assistant turn."""
+    parts = Parts()
+    for message in (earlier, later):
+        parts.content += parts_of(message["content"]).content
+        parts.calls += message.get("tool_calls", ())
+    calls = {"tool_calls": parts.calls} if parts.calls else {}
+    return earlier | later | {"content": parts.flat_content() or (None if calls else "")} | calls
+
+
+def _lacks_id(message: Json) -> bool:
+    if message["role"] == "tool":
+        return not message.get("tool_call_id")
+    return not all(call["id"] for call in message.get("tool_calls", ()))
+
+
+def with_call_ids(messages: list[Json]) -> list[Json]:
+    """Where the source has no ids, calls are numbered and results answer them in order."""
+    count, waiting = 0, []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            for call in calls:
+                call["id"] = call["id"] or f"call_{count}"
+                count += 1
+            waiting = [call["id"] for call in calls]
+        elif message["role"] == "tool":
+            message["tool_call_id"] = message.get("tool_call_id") or (waiting[0] if waiting else "call_unknown")
+            waiting = [id for id in waiting if id != message["tool_call_id"]]
+    return messages

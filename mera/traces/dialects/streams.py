@@ -1,0 +1,185 @@
+"""Put a streamed answer back together, as the response that the same call would have had unstreamed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mera.core.values import Json, parse_container
+from mera.traces.dialects.sse import DONE, EventParser
+from mera.traces.loose import as_count, as_name, as_object, as_text, at, objects
+
+CUT_SHORT = "stream_cut_short"
+"""The finish reason of a stream that never ended."""
+_TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
+
+
+@dataclass(slots=True)
+class _Call:
+    id: str | None = None
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class _Choice:
+    texts: dict[str, list[str]] = field(default_factory=dict)
+    calls: list[_Call] = field(default_factory=list)
+    places: dict[Any, int] = field(default_factory=dict)
+    """The latest call under each of the provider's indexes."""
+    finish: str | None = None
+
+    def add_call(self, delta: Json) -> Json:
+        function = as_object(delta.get("function"))
+        id, name = as_name(delta.get("id")), as_name(function.get("name")) or ""
+        arguments = as_text(function.get("arguments"))
+        index = as_name(delta.get("index"))
+        place = self.places.get(index) if index or not self.calls else len(self.calls) - 1
+        if id and index is None:
+            place = next((i for i, call in enumerate(self.calls) if call.id == id), place)
+        if place is None or self._starts_another(self.calls[place], id, name, arguments):
+            place = len(self.calls)
+            self.calls.append(_Call())
+        self.places[index] = place
+        call, news = self.calls[place], {"index": place}
+        mended: Json = {**delta, **news, "function": {"arguments": arguments}}
+        mended.pop("id", None)
+        if id and not call.id:
+            call.id = mended["id"] = id
+        if name and name != call.name:
+            mended["function"]["name"] = name
+            call.name += name
+        call.arguments += arguments
+        return mended
+
+    @staticmethod
+    def _starts_another(call: _Call, id: str | None, name: str, arguments: str) -> bool:
+        """Some providers give every call the same index, and some give every fragment a new id."""
+        if not (name and call.name):
+            return False
+        if id and call.id and id != call.id:
+            return name != call.name or parse_container(call.arguments or "{}") is not None
+        return parse_container(call.arguments) is not None and (name != call.name or arguments.startswith("{"))
+
+    def message(self) -> Json:
+        calls = [{"id": c.id, "function": {"name": c.name or None, "arguments": c.arguments}} for c in self.calls]
+        return {"role": "assistant", "tool_calls": calls} | {key: "".join(text) for key, text in self.texts.items()}
+
+
+class Stream:
+    """Takes the events of an OpenAI chat, Responses or Anthropic stream."""
+
+    def __init__(self) -> None:
+        self.error: Any = None
+        self._head: Json = {}
+        self._choices: dict[int, _Choice] = {}
+        self._blocks: dict[int, Json] = {}
+        self._whole: Json | None = None
+        self._ended = False
+
+    @property
+    def finished(self) -> bool:
+        choices = self._choices.values()
+        return not self.error and (self._ended or (bool(choices) and all(choice.finish for choice in choices)))
+
+    def add(self, event: Any) -> None:
+        """A chat chunk's tool calls are mended in place, so that a client can join them by index."""
+        if event == DONE:
+            self._ended = True
+        elif not isinstance(event, dict):
+            return
+        elif event.get("error") or event.get("type") == "error":
+            self.error = event.get("error") or event
+        elif isinstance(kind := event.get("type"), str) and "choices" not in event:
+            (self._add_response_event if kind.startswith("response.") else self._add_message_event)(kind, event)
+        else:
+            self._add_chunk(event)
+
+    def _add_chunk(self, chunk: Json) -> None:
+        if not self._head.get("id"):
+            self._head |= {key: chunk[key] for key in ("id", "model", "created") if chunk.get(key)}
+        if usage := chunk.get("usage") or at(chunk, "x_groq", "usage"):
+            self._head["usage"] = usage
+        for given in objects(chunk.get("choices")):
+            choice, delta = self._choice(as_count(given.get("index"))), as_object(given.get("delta"))
+            for key in _TEXT_FIELDS:
+                if (text := delta.get(key)) and isinstance(text, str):
+                    choice.texts.setdefault(key, []).append(text)
+            if calls := delta.get("tool_calls"):
+                delta["tool_calls"] = [choice.add_call(call) for call in objects(calls)]
+            elif function := delta.get("function_call"):
+                choice.add_call({"function": function})
+            choice.finish = as_name(given.get("finish_reason")) or choice.finish
+
+    def _choice(self, index: int) -> _Choice:
+        return self._choices.get(index) or self._choices.setdefault(index, _Choice())
+
+    def _add_response_event(self, kind: str, event: Json) -> None:
+        response = as_object(event.get("response"))
+        if kind in ("response.completed", "response.incomplete", "response.failed"):
+            self._whole, self._ended = {**response, "output": response.get("output") or [*self._blocks.values()]}, True
+        elif kind == "response.output_item.done":
+            self._blocks[len(self._blocks)] = as_object(event.get("item"))
+        elif kind == "response.output_text.delta":
+            self._choice(0).texts.setdefault("content", []).append(as_text(event.get("delta")))
+        else:
+            self._head |= {key: response[key] for key in ("id", "model") if key in response}
+
+    def _add_message_event(self, kind: str, event: Json) -> None:
+        delta, index = as_object(event.get("delta")), as_count(event.get("index"))
+        if kind == "message_start":
+            self._head = dict(as_object(event.get("message")))
+        elif kind == "content_block_start":
+            self._blocks[index] = dict(as_object(event.get("content_block")))
+        elif kind == "content_block_delta":
+            block = self._blocks.setdefault(index, {"type": "text"})
+            for key in ("text", "thinking", "partial_json"):
+                if text := as_text(delta.get(key)):
+                    block[key] = as_text(block.get(key)) + text
+        elif kind == "message_delta":
+            counts = {key: n for key, n in as_object(event.get("usage")).items() if n}
+            self._head |= delta | {"usage": as_object(self._head.get("usage")) | counts}
+        elif kind == "message_stop":
+            self._ended = True
+
+    def response(self, *, damaged: bool = False) -> Json:
+        if self._whole is not None:
+            return self._whole
+        whole = self.finished and not damaged
+        head = self._head | ({"error": self.error} if self.error else {})
+        if self._head.get("type") == "message":
+            blocks = [b | {"input": b["partial_json"]} if "partial_json" in b else b for b in self._blocks.values()]
+            stop = head.get("stop_reason") if whole else CUT_SHORT
+            # Until the last event, the count of output tokens is a placeholder.
+            usage = head.get("usage") if head.get("stop_reason") else None
+            return head | {"content": blocks or head.get("content"), "stop_reason": stop, "usage": usage}
+        choices = [
+            {"message": choice.message(), "finish_reason": choice.finish if whole else CUT_SHORT}
+            for _, choice in sorted(self._choices.items())
+        ]
+        return head | {"choices": choices}
+
+
+def assemble(events: Iterable[Any]) -> Json:
+    stream = Stream()
+    for event in events:
+        stream.add(event)
+    return stream.response()
+
+
+def assemble_text(text: str) -> Json:
+    stream, parser = Stream(), EventParser()
+    for event in (*parser.feed(text.encode()), *parser.close()):
+        stream.add(event)
+    return stream.response(damaged=parser.damaged)
+
+
+def is_event(value: Json) -> bool:
+    if "choices" in value:
+        choices = objects(value["choices"])
+        return (
+            "delta" in choices[0]
+            if choices
+            else str(value.get("object", "chunk")).endswith("chunk") or not value["object"]
+        )
+    kind = value.get("type")
+    return isinstance(kind, str) and (kind == "ping" or kind.startswith(("message_", "content_block_", "response.")))

@@ -1,0 +1,34 @@
+"""`mlflow://EXPERIMENT`: the traces of one experiment, a page at a time."""
+
+from collections.abc import Iterator
+
+from mera.core.errors import InputError, MeraError, brief
+from mera.traces.files.entry import Entry
+from mera.traces.files.json_records import parse
+from mera.traces.sources import MLFLOW, Source
+
+
+def read_experiment(source: Source) -> Iterator[Entry]:
+    from mlflow import MlflowClient
+    from mlflow.exceptions import MlflowException
+
+    name = source.path.removeprefix(MLFLOW)
+    try:
+        client = MlflowClient(source.tracking_uri)
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None and not name.isdecimal():
+            raise InputError(f"MLflow has no experiment {name!r}. Set MLFLOW_TRACKING_URI to the server that has it.")
+        id, token = (experiment or client.get_experiment(name)).experiment_id, None
+        while True:
+            # Oldest first, so that traces which arrive meanwhile don't shift the pages.
+            page = client.search_traces(locations=[id], order_by=["timestamp_ms ASC"], page_token=token)
+            for trace in page:
+                if trace.info.state != "IN_PROGRESS":
+                    entry = parse(source, 0, trace.to_json().encode())
+                    entry.place = f"trace {trace.info.trace_id}"
+                    yield entry
+            if not (token := page.token):
+                return
+    except MlflowException as error:
+        kind = InputError if error.error_code == "RESOURCE_DOES_NOT_EXIST" else MeraError
+        raise kind(f"{source.name} can't be read: {brief(error)}. Check MLFLOW_TRACKING_URI.") from error

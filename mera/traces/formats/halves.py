@@ -1,0 +1,150 @@
+"""Requests and responses that were saved apart: Batch input and output, a file for each, or a recorded stream."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from mera.core.values import Json, dumps
+from mera.traces.calls import Item, Origin, Refused, Rejected, tape_name_in
+from mera.traces.dialects.answers import is_response
+from mera.traces.dialects.sse import DONE
+from mera.traces.dialects.streams import Stream, is_event
+from mera.traces.files.entry import Entry
+from mera.traces.files.recordings import END_OF_STREAM
+from mera.traces.formats.log import TIME_FIELDS, read_exchange
+from mera.traces.formats.reader import Reader
+from mera.traces.loose import as_name, as_object, at, first, objects
+from mera.traces.shelf import Shelf
+from mera.traces.times import parse_time
+
+_SIDE_WORDS = re.compile(
+    r"(?<![a-z])(request|response|req|resp?|input|output|in|out|result|error|prompt|answer|stream)s?(?![a-z])"
+    r"|(\.(jsonl?|ndjson|sse|txt|log|gz|zstd?))+$"
+)
+_BY_ORDER = "\0"
+
+
+@dataclass
+class _Side:
+    """The requests, or the responses, of each file."""
+
+    shelf: Shelf = field(default_factory=Shelf)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def put(self, entry: Entry, record: Json) -> None:
+        name = entry.source.name
+        self.counts[name] = self.counts.get(name, 0) + 1
+        key = as_name(first(record, "custom_id", "request_id", "recordId")) or f"{_BY_ORDER}{self.counts[name]}"
+        self.shelf.put(name, key, [entry.where, record])
+
+
+class HalvesReader(Reader):
+    def __init__(self) -> None:
+        self._requests, self._responses = _Side(), _Side()
+        self._stream: tuple[Entry, Stream] | None = None
+
+    def recognises(self, record: Json) -> bool:
+        return _is_request(record) or _is_response(record) or is_event(record) or _ends_stream(record)
+
+    def read(self, entry: Entry) -> Iterable[Item]:
+        record = entry.value
+        in_stream = is_event(record) or _ends_stream(record)
+        if self._stream and (not in_stream or _starts_another(self._stream[0], entry)):
+            self._end_stream()
+        if record == END_OF_STREAM:
+            if self._stream:
+                self._stream[1].add(DONE)
+            self._end_stream()
+        elif in_stream:
+            self._stream = self._stream or (entry, Stream())
+            self._stream[1].add(record)
+        else:
+            (self._responses if _is_response(record) else self._requests).put(entry, record)
+        return ()
+
+    def _end_stream(self) -> None:
+        if self._stream:
+            self._responses.put(self._stream[0], self._stream[1].response())
+        self._stream = None
+
+    def finish(self) -> Iterator[Item]:
+        self._end_stream()
+        by_stem: dict[str, list[str]] = {}
+        for name in self._requests.counts:
+            by_stem.setdefault(_stem(name), []).append(name)
+        answered: dict[str, set[str]] = {}
+        for name in self._responses.counts:
+            partner, why_not = self._partner(name, by_stem.get(_stem(name), []))
+            for key, (where, response) in self._responses.shelf.items(name):
+                if partner and (request := self._requests.shelf.get(partner, key)):
+                    answered.setdefault(partner, set()).add(key)
+                    yield _joined(where, request[1], response)
+                else:
+                    yield Rejected(Origin(where), f"the prompt is missing: {why_not}", dumps(response))
+        for name in self._requests.counts:
+            if name not in answered:
+                yield Refused(name, "it holds only requests; ingest it together with the file of their responses")
+                continue
+            for key, (where, request) in self._requests.shelf.items(name):
+                if key not in answered[name]:
+                    yield Rejected(Origin(where), "the answer is missing: no response has its id", dumps(request))
+
+    def _partner(self, name: str, named_alike: list[str]) -> tuple[str | None, str]:
+        """The file that holds these responses' requests. Batches reuse ids, so a doubt is never guessed at."""
+        keys = self._responses.shelf.keys(name)
+        in_order = any(key.startswith(_BY_ORDER) for key in keys)
+        alone = len(self._requests.counts) == 1 and (len(self._responses.counts) == 1 or not in_order)
+        found = [name] if name in named_alike else named_alike or (list(self._requests.counts) if alone else [])
+        if len(found) != 1 and not in_order:
+            found = [other for other in found or self._requests.counts if keys <= self._requests.shelf.keys(other)]
+        if len(found) > 1:
+            return None, f"{len(found)} files could hold its request; ingest each pair of files by itself"
+        if not found:
+            return None, "ingest this file together with the file of its requests"
+        if in_order and self._requests.counts[found[0]] != self._responses.counts[name]:
+            return None, f"{found[0]} has a different number of requests, and there are no ids to pair them by"
+        return found[0], f"no request in {found[0]} has its id"
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"[\W_]+", " ", _SIDE_WORDS.sub("", name.lower())).strip()
+
+
+def _joined(where: str, request: Json, response: Json) -> Item:
+    origin = Origin(where, parse_time(first(request, *TIME_FIELDS)), tape_name_in(request))
+    body = response.get("response") or at(response, "result", "message") or response.get("body") or response
+    if (outcome := at(response, "result", "type")) not in (None, "succeeded"):
+        response = {"error": at(response, "result", "error") or outcome}
+    if body is response:  # What was logged beside a bare body is no part of it.
+        request = {key: value for key, value in request.items() if key not in ("request_id", *TIME_FIELDS)}
+    return read_exchange(origin, request.get("request") or request, body, {"error": response.get("error")})
+
+
+def _is_request(record: Json) -> bool:
+    if "body" in record or "params" in record or "request" in record:
+        return _is_request(as_object(first(record, "body", "params", "request"))) or "custom_id" in record
+    if "model" not in record and "max_tokens" not in record:
+        return False
+    if messages := objects(record.get("messages")):
+        # One that ends with the assistant is a finished conversation, unless it has a request's settings.
+        return messages[-1].get("role") != "assistant" or "max_tokens" in record or "stream" in record
+    return "input" in record and "output" not in record
+
+
+def _is_response(record: Json) -> bool:
+    if "custom_id" in record or "request_id" in record:  # noqa: SIM102
+        if not record.keys().isdisjoint(("response", "result", "error")):
+            return True
+    return is_response(as_object(first(record, "response", "body")) or record) and not is_event(record)
+
+
+def _ends_stream(record: Json) -> bool:
+    return record == END_OF_STREAM or (record.keys() <= {"error", "type", "request_id"} and "error" in record)
+
+
+def _starts_another(opening: Entry, entry: Entry) -> bool:
+    if entry.source is not opening.source or entry.value.get("type") in ("message_start", "response.created"):
+        return True
+    ids = opening.value.get("id"), entry.value.get("id")
+    opens = any("role" in as_object(choice.get("delta")) for choice in objects(entry.value.get("choices")))
+    return all(ids) and ids[0] != ids[1] and opens

@@ -1,0 +1,106 @@
+"""Langfuse: traces with their observations, exported observations, scores, and ingestion batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mera.core.slices import Usage
+from mera.core.values import Json
+from mera.traces.calls import Call, Item, Origin, Rejected, call_of
+from mera.traces.dialects.answers import answer_of
+from mera.traces.dialects.requests import settings_in, split_tools
+from mera.traces.dialects.usage import counted, usage_of
+from mera.traces.files.entry import Entry
+from mera.traces.formats.reader import unless_marked
+from mera.traces.formats.scores import feedback_of
+from mera.traces.formats.trees import Node, TreeReader
+from mera.traces.loose import as_count, as_list, as_name, as_object, at, first, objects
+from mera.traces.times import parse_time
+
+_TYPES = ("GENERATION", "SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
+_MARKS = ("<truncated due to size", "[TRUNCATED", "...[truncated]", "<fully masked due to failed mask")
+
+
+class LangfuseReader(TreeReader):
+    def recognises(self, record: Json) -> bool:
+        if "observations" in record or any("body" in event for event in objects(record.get("batch"))[:1]):
+            return True
+        return _is_observation(record) or _is_score(record) or _is_trace(record)
+
+    def read(self, entry: Entry) -> Iterator[Item]:
+        for record in _records(entry.value):
+            trace = as_name(first(record, "traceId", "trace_id") or record.get("id")) or entry.where
+            if _is_score(record):
+                origin = Origin(entry.where, parse_time(record.get("timestamp")), _session(record))
+                origin.trace_id, origin.span_id = trace, as_name(first(record, "observationId", "observation_id"))
+                yield feedback_of(record | {"score": first(record, "stringValue", "string_value")}, origin)
+            elif "type" in record:
+                self.hold(entry.where, trace, as_name(record.get("id")) or entry.where, record)
+            else:
+                self.hold(entry.where, trace, "", {"sessionId": _session(record)})
+
+    def describe(self, node: Node, origin: Origin, fields: Json) -> None:
+        node.parent = as_name(first(fields, "parentObservationId", "parent_observation_id"))
+        node.tape_name, node.is_step = _session(fields), fields.get("type") in ("TOOL", "AGENT")
+        if fields.get("type") == "GENERATION":
+            origin.timestamp = parse_time(first(fields, "startTime", "start_time"))
+            node.call = read_generation(origin, fields)
+
+
+def read_generation(origin: Origin, fields: Json) -> Call | Rejected:
+    prompt, output = fields.get("input"), fields.get("output")
+    settings = settings_in(fields.get("metadata")).get("response_format")
+    settings = settings_in(first(fields, "modelParameters", "model_parameters")) | settings_in(
+        {"response_format": settings}
+    )
+    messages, tools = split_tools(prompt)
+    if tools:
+        prompt, settings = messages, settings | {"tools": tools}
+    answer = answer_of(output)
+    answer.model = answer.model or as_name(first(fields, "model", "providedModelName", "provided_model_name"))
+    answer.usage = answer.usage or _usage(first(fields, "usageDetails", "usage_details", "usage"))
+    answer.usage = answer.usage or counted(fields.get("promptTokens"), fields.get("completionTokens"))
+    attributes = as_object(at(fields, "metadata", "attributes"))
+    answer.id = answer.id or as_name(attributes.get("gen_ai.response.id"))
+    answer.finish = answer.finish or next(iter(as_list(attributes.get("gen_ai.response.finish_reasons"))), None)
+    if fields.get("level") == "ERROR":
+        answer.error = first(fields, "statusMessage", "status_message") or "error"
+        answer.message = answer.message if as_object(output).keys() & {"role", "choices"} else None
+    return unless_marked(call_of(origin, prompt, answer, settings), _MARKS, prompt, output)
+
+
+def _usage(value: Any) -> Usage | None:
+    """Langfuse's kinds of token don't overlap: `input` leaves out the cached ones, and `output` the reasoning."""
+    counts = {key: as_count(count) for key, count in as_object(value).items()}
+    if "input" not in counts:
+        return usage_of(value)
+    sent, received = (sum(n for key, n in counts.items() if side in key) for side in ("input", "output"))
+    return counted(sent, received, sum(n for key, n in counts.items() if "cache_read" in key or "cached" in key))
+
+
+def _records(record: Json) -> Iterator[Json]:
+    if "batch" in record:
+        for event in objects(record["batch"]):
+            kind = str(event.get("type")).partition("-")[0].upper()
+            yield ({"type": kind} if kind in _TYPES else {}) | as_object(event.get("body"))
+        return
+    for holder in (as_object(record.get("trace")), record):
+        id = {"traceId": holder.get("id") or at(record, "trace", "id")}
+        if "id" in holder or _is_score(holder):
+            yield {key: value for key, value in holder.items() if key != "observations"}
+        yield from (id | inner for inner in objects(holder.get("observations")) + objects(holder.get("scores")))
+
+
+def _session(record: Json) -> str | None:
+    return as_name(first(record, "sessionId", "session_id"))
+
+
+def _is_observation(record: Json) -> bool:
+    return record.get("type") in _TYPES and not record.keys().isdisjoint(("traceId", "trace_id", "startTime"))
+
+
+def _is_score(record: Json) -> bool:
+    return "type" not in record and {"name", "value"} <= record.keys() and bool(record.keys() & {"traceId", "trace_id"})
+
+
+def _is_trace(record: Json) -> bool:
+    return {"id", "timestamp", "bookmarked"} <= record.keys()

@@ -1,0 +1,80 @@
+"""A request and its response in one record: an application's own log, or recorded HTTP traffic."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from mera.core.values import Json
+from mera.traces.calls import Call, Item, Origin, Rejected, call_of, tape_name_in
+from mera.traces.dialects.answers import answer_of, is_response
+from mera.traces.dialects.requests import settings_in
+from mera.traces.dialects.usage import usage_of
+from mera.traces.files.entry import Entry
+from mera.traces.formats.reader import Reader
+from mera.traces.formats.scores import feedback_in
+from mera.traces.loose import as_count, as_name, as_object, as_text, at, decoded, first
+
+TIME_FIELDS = ("timestamp", "time", "ts", "@timestamp", "created_at", "start_time", "recorded_at")
+_REQUESTS = ("request", "request_body", "req")
+_RESPONSES = ("response", "response_body", "res", "completion", "chunks", "events", "stream")
+_ABOUT = frozenset(("status", "status_code", "error", "usage", "retries", "retry_count", "attempt", "trace_id"))
+_BODIES = ("body", "parsed_body", "content")
+
+
+class LogReader(Reader):
+    def recognises(self, record: Json) -> bool:
+        if "request" in record or "request_body" in record or "req" in record:
+            return "error" in record or not record.keys().isdisjoint(_RESPONSES)
+        return "messages" in record and ("response" in record or "completion" in record or "choices" in record)
+
+    def read(self, entry: Entry) -> Iterable[Item]:
+        record = entry.value
+        request, settings = record.get("request") or first(record, *_REQUESTS), None
+        if request is None and "messages" in record:
+            request, settings = {"messages": record["messages"]}, settings_in(record)
+        origin = origin_in(entry, record)
+        call = read_exchange(origin, request, record.get("response") or first(record, *_RESPONSES), record, settings)
+        return (call, *feedback_in(record, origin)) if "feedback" in record else (call,)
+
+
+def origin_in(entry: Entry, record: Json) -> Origin:
+    time = entry.source.clock.read(record.get("timestamp") or first(record, *TIME_FIELDS))
+    return Origin(entry.where, time, tape_name_in(record, record.get("metadata")))
+
+
+def read_exchange(
+    origin: Origin, request: Any, response: Any, record: Json, settings: Json | None = None
+) -> Call | Rejected:
+    """Either half may be a body, JSON text, or an HTTP message around one. `record` is what was logged beside them."""
+    if type(request) is dict and "messages" not in request:
+        origin.retries = as_count(_header(request, "x-stainless-retry-count"))
+        origin.tape_name = origin.tape_name or as_name(_header(request, "x-mera-tape"))
+        request = _body(request)
+    envelope = response if type(response) is dict and "choices" not in response else None
+    if envelope and not is_response(envelope) and "role" not in envelope:
+        response = _body(envelope)
+    if response is None and "choices" in record:
+        response = record
+    answer = answer_of(response, bare=envelope is None and isinstance(response, str) and not at(response, "error"))
+    if envelope or not _ABOUT.isdisjoint(record):
+        about = record | {key: value for key, value in (envelope or {}).items() if key in _ABOUT}
+        status = as_count(at(about, "status", "code") or first(about, "status_code", "status"))
+        answer.error = answer.error or about.get("error")
+        if status >= 400:
+            answer.message, answer.error = None, f"HTTP {status} {as_text(answer.error or response)}".strip()
+        answer.usage = answer.usage or usage_of(record.get("usage"))
+        origin.trace_id = as_name(record.get("trace_id"))
+        retries = as_count(first(record, "retries", "retry_count")) or as_count(record.get("attempt")) - 1
+        origin.retries = max(origin.retries, retries)
+    return call_of(origin, request, answer, settings)
+
+
+def _body(message: Json) -> Any:
+    if (name := next((name for name in _BODIES if name in message), None)) is None:
+        return message
+    body = message[name]
+    return body["string"] if isinstance(body, dict) and "string" in body else body
+
+
+def _header(message: Json, name: str) -> Any:
+    value = next((value for key, value in as_object(message.get("headers")).items() if key.lower() == name), None)
+    return value[0] if isinstance(value, list) and value else decoded(value)

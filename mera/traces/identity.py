@@ -1,0 +1,74 @@
+"""Name a call, and each point in its conversation, so that its other records and its neighbours can be found.
+
+Names are taken before redaction, so that changing what is redacted never makes an old call look new.
+"""
+
+import re
+from typing import Any
+
+from mera.core.chat import INSTRUCTION_ROLES, text_of
+from mera.core.values import Json, digest, parse_container
+from mera.traces.calls import Call
+from mera.traces.signatures import Frame
+from mera.traces.tapes import Link, named_tape
+
+_is_random = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}-[0-9a-f]{4}-").search
+"""Providers' ids are. Mocks and converters count from `call_0`, so theirs say nothing across records."""
+
+
+def link_of(call: Call, frame: Frame) -> Link:
+    origin, messages, output = call.origin, call.request.messages, call.output
+    asked, parent, cites = conversation_names(messages)
+    end = digest([asked, gist(output)])
+    issued = output["tool_calls"][0]["id"] if "tool_calls" in output else None
+    issued = issued if issued and _is_random(issued) else None
+    # The content is part of every id, because mocks and some proxies give every response the same one.
+    if issued:
+        anonymous = digest([issued, end])
+    elif origin.response_id and not origin.timestamp:
+        anonymous = None
+    else:
+        time = origin.timestamp and origin.timestamp.isoformat()
+        anonymous = digest([time, origin.tape_name, call.request.instructions, frame.id, end])
+    if not origin.response_id:
+        id, alias = str(anonymous), None
+    elif _is_random(origin.response_id):
+        id, alias = digest([origin.response_id, end]), anonymous
+    else:
+        id = digest([origin.response_id, origin.tape_name, call.request.instructions, frame.tool_names, end])
+        alias = anonymous
+    tape_id = named_tape(origin.tape_name) if origin.tape_name else None
+    trace = named_tape(origin.trace_id) if origin.trace_id else None
+    return Link(id, end, parent, asked, len(messages), tape_id, alias, trace, issued, cites)
+
+
+def conversation_names(messages: list[Json]) -> tuple[str, str | None, str | None]:
+    """The name of the whole, its name after the last assistant message, and the last tool call's id."""
+    name, parent, cites = "", None, None
+    for message in messages:
+        role = message["role"]
+        # Instructions are left out: many agents put the current time in them.
+        if role in INSTRUCTION_ROLES or (role == "assistant" and not (message["content"] or "tool_calls" in message)):
+            continue
+        name = digest([name, gist(message)])
+        if role == "assistant":
+            parent = name
+            cites = message["tool_calls"][0]["id"] if "tool_calls" in message else cites
+    return name, parent, cites if cites and _is_random(cites) else None
+
+
+def gist(message: Json) -> list[Any]:
+    """What a message says, without the ids and spellings that change when a client sends it back."""
+    content, calls = message.get("content"), []
+    for call in message.get("tool_calls") or ():
+        text = call["function"]["arguments"]
+        parsed = parse_container(text)
+        calls.append([call["function"]["name"], parsed if type(parsed) is dict and parsed else _spelling(text)])
+    if isinstance(content, list):
+        media = [part for part in content if not (isinstance(part, dict) and "text" in part)]
+        return [message["role"], text_of(message).strip(), media, calls]
+    return [message["role"], content.strip() if content else "", [], calls]
+
+
+def _spelling(arguments: str) -> str:
+    return "{}" if "".join(arguments.split()) in ("", "{}") else arguments

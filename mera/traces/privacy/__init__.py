@@ -1,0 +1,1 @@
+"""Find secrets and personal values, and put stand-ins in their place."""

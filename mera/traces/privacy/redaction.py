@@ -1,0 +1,101 @@
+"""Replace what is found, in every part of a call."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field
+
+from mera.core.stored import Record
+from mera.traces.privacy.finding import (
+    Found,
+    Kind,
+    detector,
+    find,
+    identity,
+    is_inside_a_number,
+    without_overlaps,
+)
+from mera.traces.privacy.stand_ins import stand_in
+
+_NUMBER = re.compile(r"(?:(?<=\\[nrt])|(?<!\w))\d(?:[ ().-]{0,2}\d){6,18}(?!\w)")
+_ESCAPED_ADDRESS = re.compile(
+    r"(?<![\w.+-])(?=(?:[\w.+-]|\\+u[0-9a-f]{4}){1,64}?(?:@|\\+u0040))(?:[\w.+@-]|\\+u[0-9a-f]{4})+"
+)
+_MAX_SPREAD = 200
+
+
+class PrivacySettings(Record, frozen=True):
+    redact_secrets: bool = Field(True, description="API keys, tokens, passwords and private keys.")
+    redact_pii: bool = Field(False, description="E-mail addresses, phone numbers and card numbers.")
+
+    @property
+    def kinds(self) -> frozenset[Kind]:
+        chosen: dict[Kind, bool] = {"secret": self.redact_secrets}
+        chosen |= dict.fromkeys(("email", "phone", "card"), self.redact_pii)
+        return frozenset(kind for kind, on in chosen.items() if on)
+
+
+class Redactor:
+    def __init__(self, key: bytes, kinds: frozenset[Kind]) -> None:
+        self.kinds = kinds
+        self.may_change = detector(kinds)
+        self.used: set[Kind] = set()
+        """The kinds that have been replaced so far."""
+        self._key = key
+
+    def redact(self, texts: Sequence[str], *, apart: int = 0) -> list[str]:
+        """The texts are parts of one call. JSON stays JSON.
+
+        A value that is known by its label ("password", "phone") is then replaced where it stands bare too, except
+        in the last `apart` texts: a password such as "number" must not rewrite a tool's schema.
+        """
+        if "email" in self.kinds:
+            texts = [_ESCAPED_ADDRESS.sub(_unescaped, text) if "\\u" in text else text for text in texts]
+        found = [find(text, self.kinds) for text in texts]
+        values = {
+            (item.kind, text[item.start : item.end]) for text, some in zip(texts, found, strict=True) for item in some
+        }
+        self.used.update(kind for kind, _ in values)
+        for index in range(len(texts) - apart if values else 0):
+            found[index] = without_overlaps([*found[index], *_elsewhere(texts[index], values)])
+        return [self._replaced(text, some) for text, some in zip(texts, found, strict=True)]
+
+    def _replaced(self, text: str, found: Sequence[Found]) -> str:
+        pieces, done = [], 0
+        for item in found:
+            pieces += [text[done : item.start], stand_in(self._key, item.kind, text[item.start : item.end])]
+            done = item.end
+        return "".join([*pieces, text[done:]])
+
+
+def _elsewhere(text: str, values: set[tuple[Kind, str]]) -> Iterator[Found]:
+    if numbers := {identity(kind, value): kind for kind, value in values if kind in ("phone", "card")}:
+        for match in _NUMBER.finditer(text):
+            kind = numbers.get(identity("card", match[0])) or numbers.get(identity("phone", match[0]))
+            if kind and not is_inside_a_number(text, *match.span()):
+                yield Found(*match.span(), kind)
+    for value in sorted(value for kind, value in values if kind == "secret")[:_MAX_SPREAD]:
+        start = text.find(value) if len(value) >= (6 if value.isalpha() else 4) else -1
+        while start >= 0:
+            if _stands_alone(text, start, start + len(value)):
+                yield Found(start, start + len(value), "secret")
+            start = text.find(value, start + len(value))
+
+
+def _stands_alone(text: str, start: int, end: int) -> bool:
+    before, after = text[max(0, start - 12) : start], text[end : end + 2]
+    if after[:1].isalnum() or re.search(r"(?<!\\)[^\W_]$|\\$|\\[^nrt]$(?<=\w)", before):
+        return False
+    # The message's own structure: a key, or a role or a type.
+    is_own_string = before.endswith('"') and not before.endswith('\\"') and after.startswith('"')
+    return not is_own_string or before.endswith(('"content":"', '"text":"'))
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    """Python's `json` writes the é of an address as an escape, and some writers do the same to its @."""
+
+    def char(escape: re.Match[str]) -> str:
+        letter = chr(int(escape[1], 16))
+        return letter if letter == "@" or letter.isalnum() else escape[0]
+
+    return re.sub(r"\\+u([0-9a-f]{4})", char, match[0])

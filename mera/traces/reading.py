@@ -1,0 +1,159 @@
+"""From sources to calls: find each record's reader, and account for every record that has none."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from mera.core import progress
+from mera.core.chat import MalformedError
+from mera.core.errors import InputError
+from mera.core.values import Json
+from mera.traces.calls import Call, Item, Origin, Refused, Rejected
+from mera.traces.continued import Continuations
+from mera.traces.files import read_entries
+from mera.traces.files.entry import MAX_BARREN_LINES, Entry, UnreadableError
+from mera.traces.formats import OWN_COLUMNS, readers_for
+from mera.traces.formats.log import LogReader
+from mera.traces.formats.reader import Reader
+from mera.traces.formats.table import TableReader
+from mera.traces.loose import objects
+from mera.traces.settings import IngestSettings
+from mera.traces.shelf import Shelf
+from mera.traces.sources import Source
+from mera.traces.times import AmbiguousDateError, Clock
+
+_STAGE = "Reading traces"
+_PAGES = ("data", "runs", "traces", "results", "records", "items", "logs", "interactions", "calls")
+_DOUBTED = 1000
+"""A file is refused if none of this many records at its start can be read."""
+
+
+class Reading:
+    """One pass over some sources."""
+
+    def __init__(self, settings: IngestSettings) -> None:
+        self._settings = settings
+        self._table = TableReader(settings.columns)
+        self._readers = readers_for(settings.format, self._table, settings.columns)
+        self._logs: dict[tuple[str, ...], Reader] = {}
+        self._undated = Shelf()
+
+    def read(self, sources: Sequence[Source]) -> Iterator[Item]:
+        """Raises InputError at the end if every source was refused."""
+        refused: dict[str, str] = {}
+        files = (self._source(source, index, len(sources)) for index, source in enumerate(sources))
+        anything = False
+        for item in self.finished(chain.from_iterable(files)):
+            if type(item) is Refused:
+                refused[item.source] = item.reason
+            else:
+                anything = True
+            yield item
+        progress.report(_STAGE, 1)
+        if refused and not anything:
+            raise InputError("\n".join(f"{name} can't be ingested: {why}." for name, why in [*refused.items()][:10]))
+
+    def finished(self, items: Iterable[Item]) -> Iterator[Item]:
+        """The items, and then those that were waiting for the end."""
+        continuations = Continuations()
+        for item in chain(items, chain.from_iterable(reader.finish() for reader in self._readers)):
+            if type(item) is not Call or not continuations.holds(item):
+                yield item
+        yield from continuations.finish()
+
+    def _is_header(self, names: Sequence[str]) -> bool:
+        return self._table.is_header(names) or (not self._settings.columns and not OWN_COLUMNS.isdisjoint(names))
+
+    def _source(self, source: Source, index: int, total: int) -> Iterator[Item]:
+        source.clock = Clock(self._settings.date_order)
+        doubted: list[Rejected] | None = []
+        barren = 0
+        entry = Entry(source, "line 0")
+        try:
+            for count, entry in enumerate(read_entries(source, self._is_header, self._settings.format)):
+                if not count % 2000:
+                    progress.report(_STAGE, (index + source.share_read()) / total, entry.where)
+                if (items := None if entry.problem else self.entry(entry)) is not None:
+                    if doubted is not None:
+                        yield from doubted
+                    doubted, barren = None, 0
+                    yield from items
+                    continue
+                rejected = Rejected(Origin(entry.where), entry.problem or self._unknown(entry), entry.excerpt)
+                if doubted is None:
+                    yield rejected
+                else:
+                    doubted.append(rejected)
+                if (barren := barren + 1) > (MAX_BARREN_LINES if doubted is None else _DOUBTED):
+                    raise UnreadableError(f"{barren - 1:,} records in a row can't be read; the last: {rejected.reason}")
+        except UnreadableError as error:
+            if doubted is not None:
+                yield Refused(source.name, str(error))
+                return
+            yield Rejected(Origin(f"{source.name} after {entry.place}"), f"nothing more was read: {error}", "")
+        if doubted and not all(item.text.startswith(("{", "[")) and _is_damage(item) for item in doubted):
+            yield Refused(
+                source.name, f"{doubted[0].origin.source.removeprefix(source.name).strip()}: {doubted[0].reason}"
+            )
+        else:
+            yield from doubted or ()
+        for place, record in self._undated.items(source.name):
+            yield from self.entry(Entry(source, place, record), may_wait=False) or ()
+
+    def entry(self, entry: Entry, *, may_wait: bool = True) -> Iterable[Item] | None:
+        """None for a record of no known format."""
+        record = entry.value
+        if type(record) is not dict:
+            return None
+        if (reader := self._logs.get(keys := tuple(record)) or self._reader_of(record, keys)) is None:
+            page = next(filter(None, (objects(record.get(key)) for key in _PAGES)), [])
+            inner = [
+                replace(entry, value=value, raw=b"", place=f"{entry.place} item {n}") for n, value in enumerate(page, 1)
+            ]
+            found = [self.entry(each) for each in inner]
+            if all(items is None for items in found):
+                return None
+            unknown = ([Rejected(Origin(each.where), self._unknown(each), each.excerpt)] for each in inner)
+            return chain.from_iterable(no if items is None else items for items, no in zip(found, unknown, strict=True))
+        try:
+            items = reader.read(entry)
+            return items if type(items) is tuple else _guarded(items, entry)
+        except AmbiguousDateError as error:
+            if not may_wait:
+                return (_rejected(entry, error),)
+            self._undated.put(entry.source.name, entry.place, record)  # A later date may settle it.
+            return ()
+        except MalformedError as error:
+            return (_rejected(entry, error),)
+
+    def _reader_of(self, record: Json, keys: tuple[str, ...]) -> Reader | None:
+        reader = next((reader for reader in self._readers if reader.recognises(record)), None)
+        # A log's lines have the same fields as one another, and nothing else decides that they are a log's.
+        if isinstance(reader, LogReader) and len(self._logs) < 1000:
+            self._logs[keys] = reader
+        return reader
+
+    def _unknown(self, entry: Entry) -> str:
+        if not isinstance(entry.value, dict):
+            return "not a JSON object"
+        if "messages_display" in entry.value:
+            return "tau-bench's few-shot text, which has lost its tool calls; ingest tau2 results instead"
+        fields = ", ".join(key[:30] for key in list(entry.value)[:8]) or "none"
+        wanted = f"the format {self._settings.format}" if self._settings.format else "any known format"
+        return f"not a record of {wanted} (its fields: {fields}); see docs/formats.md"
+
+
+def _guarded(items: Iterable[Item], entry: Entry) -> Iterator[Item]:
+    try:
+        yield from items
+    except MalformedError as error:
+        yield _rejected(entry, error)
+
+
+def _rejected(entry: Entry, error: MalformedError) -> Rejected:
+    return Rejected(Origin(entry.where), str(error), entry.excerpt)
+
+
+def _is_damage(item: Rejected) -> bool:
+    """As opposed to a sound record of another kind."""
+    return item.reason.startswith(("not valid JSON", "over the limit", "nested"))

@@ -1,0 +1,137 @@
+"""Write new rows in batches of a bounded size, leaving out those that the lake already has."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import UTC, datetime
+from operator import attrgetter
+from typing import Self
+
+import pyarrow as pa
+
+from mera.core.values import Json
+from mera.traces.lake import Snapshot
+from mera.traces.privacy.finding import Kind
+from mera.traces.schemas import SCHEMAS, table_of
+from mera.traces.splits import split_of
+from mera.traces.sql import connect
+from mera.traces.tapes import Link, assign_tapes
+
+_BATCH_BYTES, _ROW_BYTES = 32 * 2**20, 1000
+_LINK_COLUMNS = ", ".join(f'"{name}"' for name in Link.__slots__)
+
+
+class Writer:
+    def __init__(self, head: Snapshot) -> None:
+        self.slices = self.tapes = self.duplicates = 0
+        self._snapshot = head
+        self._db = connect(head, memory_mb=400)
+        ((self._stored,),) = self._db.sql("SELECT count(*) FROM _links").fetchall()
+        self._now = datetime.now(UTC)
+        self._links: list[Link] = []
+        self._ids: set[str | None] = set()
+        self._aliases: set[str | None] = set()
+        self._calls: list[tuple[Link, Json]] = []
+        self._others: dict[str, list[Json]] = defaultdict(list)
+        self._bytes = 0
+        # Compressing a batch needs no interpreter, so it overlaps with reading the next.
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[Snapshot] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+        self._db.close()
+
+    def add_call(self, link: Link, row: Json) -> None:
+        self._calls.append((link, row))
+        self._grow(len(row["request"]) + len(row["output"]) + len(row["instructions"]))
+
+    def add(self, table: str, row: Json) -> None:
+        """For the tables in which a row's `id` is all that makes it a duplicate."""
+        self._others[table].append(row)
+        self._grow(len(row.get("text") or row.get("value") or ""))
+
+    def finish(self, redacted: Iterable[Kind] = ()) -> Snapshot:
+        """The lake with all that was added. It has yet to be given signatures and committed."""
+        self._flush()
+        self._ids.clear()
+        self._aliases.clear()
+        links, self._links = self._links, []
+        assign_tapes(self._related(links), links)
+        self.slices, self.tapes = len(links), len({link.tape_id for link in links})
+        snapshot = self._written()
+        if not links:
+            return snapshot
+        kinds = tuple(sorted({*snapshot.manifest.redacted, *redacted}))
+        return snapshot.adding("links", _link_tables(links)).noting(redacted=kinds)
+
+    def _grow(self, size: int) -> None:
+        self._bytes += size + _ROW_BYTES
+        if self._bytes > _BATCH_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        batches = {table: self._new_rows(table, rows) for table, rows in self._others.items()}
+        for table, rows in (batches | {"calls": self._new_calls()}).items():
+            if rows:
+                piece = table_of(rows, table)
+                self._writing = self._thread.submit(self._written().adding, table, [piece])
+        self._calls, self._bytes = [], 0
+        self._others.clear()
+
+    def _written(self) -> Snapshot:
+        if self._writing:
+            self._snapshot, self._writing = self._writing.result(), None
+        return self._snapshot
+
+    def _new_calls(self) -> list[Json]:
+        ids, aliases, rows = self._ids, self._aliases, []
+        if self._stored:
+            names = [name for link, _ in self._calls for name in (link.id, link.alias) if name]
+            ids.update(self._having("_links", "id", names))
+            aliases.update(self._having("_links", "alias", names))
+        for link, row in self._calls:
+            if link.id in ids or link.id in aliases or link.alias in ids:
+                self.duplicates += 1
+                continue
+            ids.add(link.id)
+            aliases.add(link.alias)
+            row["position"], row["ingested_at"] = self._stored + len(self._links), self._now
+            self._links.append(link)
+            rows.append(row)
+        return rows
+
+    def _new_rows(self, table: str, rows: list[Json]) -> list[Json]:
+        self._ids.update(self._having(f"_{table}", "id", [row["id"] for row in rows]))
+        new = {row["id"]: row for row in rows if row["id"] not in self._ids}
+        self._ids.update(new)
+        return list(new.values())
+
+    def _having(self, table: str, column: str, names: list[str]) -> list[str]:
+        self._db.register("names", pa.table({"wanted": pa.array(names, pa.string())}))
+        found = self._db.sql(f"SELECT {column} FROM {table} SEMI JOIN names ON {column} = wanted").fetchall()
+        return [name for (name,) in found]
+
+    def _related(self, links: Sequence[Link]) -> list[Link]:
+        """The stored calls that could decide a new one's tape, with the others on their tapes."""
+        fields = ("end", "parent", "trace", "issued", "cites")
+        if not self._stored or all(link.tape_id for link in links):
+            return []
+        columns = {name: pa.array(map(attrgetter(name), links), pa.string(), size=len(links)) for name in fields}
+        self._db.register("new", pa.table(columns))
+        pairs = (("end", "parent"), ("parent", "end"), ("parent", "parent"), ("trace", "trace"))
+        pairs += (("issued", "cites"), ("cites", "issued"))
+        tapes = " UNION ".join(f'SELECT tape_id FROM _links l SEMI JOIN new n ON l."{a}" = n."{b}"' for a, b in pairs)
+        rows = self._db.sql(f"SELECT {_LINK_COLUMNS} FROM _links WHERE tape_id IN ({tapes}) ORDER BY id").fetchall()
+        return [Link(*row) for row in rows]
+
+
+def _link_tables(links: Sequence[Link]) -> Iterator[pa.Table]:
+    for start in range(0, len(links), 50_000):
+        some = links[start : start + 50_000]
+        columns = {name: list(map(attrgetter(name), some)) for name in Link.__slots__}
+        splits = {tape_id: split_of(tape_id) for tape_id in set(columns["tape_id"])}
+        yield pa.table(columns | {"split": [splits[tape_id] for tape_id in columns["tape_id"]]}, SCHEMAS["links"])

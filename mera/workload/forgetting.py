@@ -1,0 +1,58 @@
+"""Forget calls, and find the states that learned from them."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from mera.core.errors import InputError
+from mera.traces.forget import Selection, forget
+from mera.workload.folder import Workload
+
+
+@dataclass(frozen=True)
+class TrainedState:
+    version: int | None
+    content_hash: str
+    aliases: list[str]
+    certain: bool
+    """False for a state with no record of what it learned from."""
+
+
+@dataclass(frozen=True)
+class Forgetting:
+    slices: int
+    tapes: int
+    quarantined: int
+    feedback: int
+    states: list[TrainedState]
+    dry_run: bool
+
+
+def forget_in(workload: Workload, selection: Selection, *, dry_run: bool) -> Forgetting:
+    # A running cycle has the calls in memory, and would train on them after they were gone.
+    with workload.lock("cycle", wait=False):
+        found = forget(workload.lake, selection, dry_run=True)
+        if found.unknown:
+            raise InputError(
+                f"There is no tape {found.unknown[0]!r}, so nothing was removed. `mera sql` lists tape_id."
+            )
+        states = _trained_on(workload, found.slice_ids)  # First: with MLflow down, the list would be lost for good.
+        if not dry_run:
+            found = forget(workload.lake, selection)
+    return Forgetting(len(found.slice_ids), found.tapes, found.quarantined, found.feedback, states, dry_run)
+
+
+def _trained_on(workload: Workload, slice_ids: Set[str]) -> list[TrainedState]:
+    names = sorted(path.name for path in workload.states.glob("[!.]*")) if slice_ids else []
+    learned = {
+        name: answer for name in names if (answer := workload.lineage.learned_from(name, slice_ids)) is not False
+    }
+    if not learned:
+        return []
+    registry = workload.registry()
+    numbers, aliases = registry.numbers_by_state(), registry.aliases()
+    states = [
+        TrainedState(number, name, [alias for alias, n in aliases.items() if n and n == number], bool(certain))
+        for name, certain in learned.items()
+        for number in numbers.get(name, [None])
+    ]
+    return sorted(states, key=lambda state: state.version or 0)

@@ -1,0 +1,169 @@
+"""What a cycle would make of the lake, found by the cycle's own rules but with no training and no download."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import orjson
+
+from mera.core.chat import Reply
+from mera.core.errors import InputError
+from mera.core.slices import Usage
+from mera.gate.cost import Prices
+from mera.gate.evidence import MIN_SIGNATURE_TAPES, require_evidence
+from mera.gate.looks import plan_look
+from mera.models.protocol import Chat
+from mera.models.student import local_copy
+from mera.skills.mining import build_skillbook
+from mera.traces.dataset import Dataset
+from mera.traces.lake import Snapshot
+from mera.traces.sql import connect
+from mera.train.examples import example_of
+from mera.verify.agreement import shape_of
+from mera.verify.verifiers import Verifiers
+from mera.workload.folder import Workload
+
+if TYPE_CHECKING:
+    from mera.models.tokens import ChatTokenizer
+
+_SHAPES = {"tool": "tool call", "json": "JSON", "label": "label", "text": "free text"}
+_TOTALS = """
+SELECT s.signature, any_value(template), any_value(tool_names), count(*), count(DISTINCT tape_id),
+       sum(s.input_tokens), sum(s.output_tokens), sum(s.cached_tokens), count(*) FILTER (s.usage_estimated)
+FROM _slices s JOIN _calls USING (id) JOIN signatures ON signatures.id = s.signature
+WHERE s.served_by = 'teacher' GROUP BY s.signature
+"""
+
+
+@dataclass
+class SignatureFacts:
+    signature: str
+    template: str
+    tools: list[str]
+    calls: int
+    tapes: int
+    spend: float
+    """In dollars, at the teacher's prices."""
+    shapes: dict[str, int] = field(default_factory=dict)
+    gradable_share: float | None = None
+    """Of the slices that a cycle would read. None where it would read none."""
+    examples: int = 0
+    gate_tapes: int = 0
+    enough: bool = False
+    lacks: str = ""
+    no_example: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Inspection:
+    calls: int
+    tapes: int
+    spend: float
+    signatures: list[SignatureFacts]
+    """The costliest first."""
+    quarantined: dict[str, int]
+    notes: list[str]
+    no_example: dict[str, int] = field(default_factory=dict)
+    ready: bool = False
+    verdict: str = ""
+
+
+class _Estimate:
+    """Stands in for a tokenizer that hasn't been downloaded."""
+
+    context_tokens = 2**31
+
+    def count(self, text: str) -> int:
+        return Usage.estimate(len(text), 0).input_tokens
+
+    def prompt(self, chat: Chat, /) -> list[int]:
+        return [0] * sum(self.count(turn.text) + 5 for turn in chat)
+
+    def answer(self, text: str, /) -> list[int]:
+        return [0] * (self.count(text) + 1)
+
+
+def inspect_workload(workload: Workload) -> Inspection:
+    snapshot = workload.lake.head()
+    found = _count(snapshot, workload.settings.prices)
+    if not found.calls:
+        found.verdict = "The lake has no calls. Run `mera ingest PATH` first."
+        return found
+    data = workload.dataset(snapshot)
+    _judge(workload, data, found)
+    try:
+        require_evidence(data, workload.ledger.counts(), workload.settings.gate)
+    except InputError as error:
+        found.verdict = str(error)
+    else:
+        found.ready = any(facts.enough for facts in found.signatures)
+        ready = "There is enough for a cycle. A student that makes errors needs more than this least amount."
+        found.verdict = ready if found.ready else "No signature has enough for a cycle."
+    return found
+
+
+def _count(snapshot: Snapshot, prices: Prices) -> Inspection:
+    shapes: dict[str, Counter[str]] = defaultdict(Counter)
+    with connect(snapshot) as db:
+        totals = db.sql(_TOTALS).fetchall()
+        ((tapes,),) = db.sql("SELECT count(DISTINCT tape_id) FROM _slices WHERE served_by = 'teacher'").fetchall()
+        reasons = Counter(re.split(r": | \(", why)[0] for (why,) in db.sql("SELECT reason FROM quarantine").fetchall())
+        db.execute("SELECT signature, output FROM _slices WHERE served_by = 'teacher'")
+        while rows := db.fetchmany(10_000):
+            for signature, output in rows:
+                shapes[signature][_SHAPES[shape_of(Reply.from_message(orjson.loads(output)))]] += 1
+    facts = [
+        SignatureFacts(*row[:5], prices.teacher(Usage(*row[5:8])), dict(shapes[row[0]].most_common())) for row in totals
+    ]
+    facts.sort(key=lambda one: (-one.spend, one.signature))
+    calls, estimated = sum(one.calls for one in facts), sum(row[8] for row in totals)
+    notes = {
+        f"Token counts are estimated for {estimated:,} calls.": estimated,
+        "Dollars use placeholder prices. Set yours under [prices] in mera.toml.": calls and prices == Prices(),
+    }
+    spend = sum(one.spend for one in facts)
+    return Inspection(calls, tapes, spend, facts, dict(reasons.most_common()), list(filter(notes.get, notes)))
+
+
+def _judge(workload: Workload, data: Dataset, found: Inspection) -> None:
+    settings = workload.settings
+    verifiers, tokenizer = Verifiers.pin(settings.verify), _tokenizer(workload)
+    if isinstance(tokenizer, _Estimate):
+        found.notes.append("Lengths in tokens are estimated, since the student has not been downloaded.")
+    verdicts = {split: verifiers.verify_recorded(slices) for split, slices in data.splits.items()}
+    book = build_skillbook(verdicts["train"], data, settings.skills, tokenizer.count)
+    limits = settings.student.limits(tokenizer.context_tokens)
+    outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+    for slice, verdict in verdicts["train"]:
+        example = example_of(slice, verdict, book, tokenizer, limits)
+        ungraded = f"can't be graded: {verdict.reason}" if verdict.outcome == "unjudged" else ""
+        outcomes[slice.signature][example if isinstance(example, str) else ungraded] += 1
+    graded: dict[str, list[bool]] = defaultdict(list)
+    for slice, verdict in (pair for pairs in verdicts.values() for pair in pairs):
+        graded[slice.signature].append(verdict.outcome != "unjudged" and not slice.defect)
+    look = plan_look(data.splits["gate"], workload.ledger.counts(), settings.gate.budget)
+    gate_tapes = Counter(signature for signature, _ in {(slice.signature, slice.tape_id) for slice in look.slices})
+    for facts in found.signatures:
+        id = facts.signature
+        facts.examples, facts.gate_tapes = outcomes[id].pop("", 0), gate_tapes[id]
+        facts.no_example = dict(outcomes[id].most_common())
+        facts.gradable_share = sum(graded[id]) / len(graded[id]) if graded[id] else None
+        if facts.gradable_share == 0:
+            facts.lacks = "needs a grade"
+        elif id not in book.skills or not facts.examples:
+            facts.lacks = f"under {settings.skills.min_examples} examples"
+        elif facts.gate_tapes < MIN_SIGNATURE_TAPES:
+            facts.lacks = f"{facts.gate_tapes} of {MIN_SIGNATURE_TAPES} gate tapes"
+        facts.enough = not facts.lacks
+    found.no_example = dict(sum(outcomes.values(), Counter[str]()).most_common())
+
+
+def _tokenizer(workload: Workload) -> "ChatTokenizer | _Estimate":
+    if (folder := local_copy(workload.settings.student, workload.root)) is None:
+        return _Estimate()
+    try:
+        from mera.models.tokens import ChatTokenizer
+    except ModuleNotFoundError:
+        return _Estimate()
+    return ChatTokenizer(folder)
