@@ -77,20 +77,22 @@ class Request:
         functions = (tool.get("function") for tool in self.body.get("tools") or ())
         return {f["name"]: f.get("parameters") or {} for f in functions if f}
 
-    @cached_property
+    @property
     def instructions(self) -> str:
         """The text of the system and developer messages that open the request."""
-        return "\n\n".join(map(text_of, self.messages[: self._opening]))
+        messages, opening = self.messages, self._opening()
+        return text_of(messages[0]) if opening == 1 else "\n\n".join(map(text_of, messages[:opening]))
 
     @property
     def conversation(self) -> list[Json]:
         """The messages after the instructions."""
-        return self.messages[self._opening :]
+        return self.messages[self._opening() :]
 
-    @cached_property
     def _opening(self) -> int:
-        others = (i for i, message in enumerate(self.messages) if message["role"] not in INSTRUCTION_ROLES)
-        return next(others, len(self.messages))
+        for index, message in enumerate(self.messages):
+            if message["role"] not in INSTRUCTION_ROLES:
+                return index
+        return len(self.messages)
 
     @property
     def has_media(self) -> bool:

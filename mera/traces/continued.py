@@ -15,6 +15,10 @@ _PREVIOUS = "previous_response_id"
 _NOT_HERE = f"the prompt is missing its history: ingest it together with the call that {_PREVIOUS} names"
 
 
+def is_chained(call: Call) -> bool:
+    return _PREVIOUS in call.request.body or (call.origin.response_id or "").startswith("resp")
+
+
 class Continuations:
     def __init__(self) -> None:
         self._histories, self._waiting = Shelf(), Shelf()
@@ -31,7 +35,7 @@ class Continuations:
             own = int(call.has_instructions)
             messages = [*body["messages"][:own], *history, *body["messages"][own:]]
             call.request = Request({k: v for k, v in body.items() if k != _PREVIOUS} | {"messages": messages})
-        if (id := call.origin.response_id) and id.startswith("resp"):
+        if (id := call.origin.response_id) and is_chained(call):
             output = {key: value for key, value in call.output.items() if key != "reasoning_content"}
             self._histories.put("", id, [*call.request.messages[call.has_instructions :], output])
         return False

@@ -26,12 +26,14 @@ WITH calls AS (SELECT * FROM _calls JOIN _links USING (id)), named AS (
 )
 -- A tape's later calls repeat its earlier ones in their history.
 SELECT c.id, c.tape_id, c.trace, c.asked FROM calls c JOIN starts s USING (tape_id)
-WHERE c.id IN (SELECT id FROM named) OR (c.parent IS NOT NULL AND coalesce(c.timestamp >= s.timestamp, c.depth > s.depth))
+WHERE c.id IN (SELECT id FROM named)
+   OR (c.parent IS NOT NULL AND coalesce(c.timestamp >= s.timestamp, c.depth > s.depth))
 """
 _QUARANTINE = f"""
 SELECT id FROM _quarantine
 WHERE $everything OR list_contains($tapes, tape_id) OR list_contains($tapes, trace) OR {_IN_RANGE}
-   OR tape_id IN (SELECT tape_id FROM chosen) OR trace IN (SELECT trace FROM chosen) OR asked IN (SELECT asked FROM chosen)
+   OR tape_id IN (SELECT tape_id FROM chosen) OR trace IN (SELECT trace FROM chosen)
+   OR asked IN (SELECT asked FROM chosen)
 """
 _KNOWN = """
 FROM (SELECT tape_id, trace FROM _links UNION ALL SELECT tape_id, trace FROM _quarantine)

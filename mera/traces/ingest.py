@@ -14,6 +14,7 @@ from mera.traces.rows import RowMaker
 from mera.traces.settings import IngestSettings
 from mera.traces.signatures import Frame
 from mera.traces.signing import with_signatures
+from mera.traces.skimming import Skimmer
 from mera.traces.sources import Source
 from mera.traces.writer import Writer
 
@@ -55,11 +56,13 @@ def ingest(
     settings: IngestSettings = IngestSettings(),  # noqa: B008
     privacy: PrivacySettings = PrivacySettings(),  # noqa: B008
 ) -> Ingested:
-    items = Reading(settings).read(sources)
-    rows = RowMaker(Redactor(lake.redaction_key(), privacy.kinds))
-    with lake.writing() as head, Writer(head) as writer, _rare_collections():
-        result = _write(items, rows, writer)
-        snapshot = writer.finish(rows.redactor.used)
+    key = lake.redaction_key()
+    rows = RowMaker(Redactor(key, privacy.kinds))
+    with lake.writing() as head, _rare_collections():
+        with Writer(head) as writer:
+            with Skimmer(writer, settings, key, privacy.kinds) as skimmer:
+                result = _write(Reading(settings, skimmer).read(sources), rows, writer)
+            snapshot = writer.finish(rows.redactor.used | skimmer.redacted)
         result.slices, result.tapes, result.duplicates = writer.slices, writer.tapes, writer.duplicates
         if snapshot != head:
             lake.commit((with_signatures(snapshot) if result.slices else snapshot).compacted())

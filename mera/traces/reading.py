@@ -1,6 +1,7 @@
 """From sources to calls: find each record's reader, and account for every record that has none."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -12,6 +13,7 @@ from mera.traces.calls import Call, Item, Origin, Refused, Rejected
 from mera.traces.continued import Continuations
 from mera.traces.files import read_entries
 from mera.traces.files.entry import MAX_BARREN_LINES, Entry, UnreadableError
+from mera.traces.files.json_records import Skim
 from mera.traces.formats import OWN_COLUMNS, readers_for
 from mera.traces.formats.log import LogReader
 from mera.traces.formats.reader import Reader
@@ -19,10 +21,9 @@ from mera.traces.formats.table import TableReader
 from mera.traces.loose import objects
 from mera.traces.settings import IngestSettings
 from mera.traces.shelf import Shelf
-from mera.traces.sources import Source
+from mera.traces.sources import STAGE, Source
 from mera.traces.times import AmbiguousDateError, Clock
 
-_STAGE = "Reading traces"
 _PAGES = ("data", "runs", "traces", "results", "records", "items", "logs", "interactions", "calls")
 _DOUBTED = 1000
 """A file is refused if none of this many records at its start can be read."""
@@ -31,8 +32,8 @@ _DOUBTED = 1000
 class Reading:
     """One pass over some sources."""
 
-    def __init__(self, settings: IngestSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: IngestSettings, skim: Skim | None = None) -> None:
+        self._settings, self._skim = settings, skim
         self._table = TableReader(settings.columns)
         self._readers = readers_for(settings.format, self._table, settings.columns)
         self._logs: dict[tuple[str, ...], Reader] = {}
@@ -49,7 +50,7 @@ class Reading:
             else:
                 anything = True
             yield item
-        progress.report(_STAGE, 1)
+        progress.report(STAGE, 1)
         if refused and not anything:
             raise InputError("\n".join(f"{name} can't be ingested: {why}." for name, why in [*refused.items()][:10]))
 
@@ -65,14 +66,14 @@ class Reading:
         return self._table.is_header(names) or (not self._settings.columns and not OWN_COLUMNS.isdisjoint(names))
 
     def _source(self, source: Source, index: int, total: int) -> Iterator[Item]:
-        source.clock = Clock(self._settings.date_order)
+        source.clock, source.turn = Clock(self._settings.date_order), (index, total)
         doubted: list[Rejected] | None = []
-        barren = 0
+        barren = skimmed = 0
         entry = Entry(source, "line 0")
         try:
-            for count, entry in enumerate(read_entries(source, self._is_header, self._settings.format)):
+            for count, entry in enumerate(read_entries(source, self._is_header, self._settings.format, self._skim)):
                 if not count % 2000:
-                    progress.report(_STAGE, (index + source.share_read()) / total, entry.where)
+                    progress.report(*source.progress(entry.place))
                 if (items := None if entry.problem else self.entry(entry)) is not None:
                     if doubted is not None:
                         yield from doubted
@@ -84,7 +85,8 @@ class Reading:
                     yield rejected
                 else:
                     doubted.append(rejected)
-                if (barren := barren + 1) > (MAX_BARREN_LINES if doubted is None else _DOUBTED):
+                barren, skimmed = barren + 1 if skimmed == source.skimmed else 1, source.skimmed
+                if barren > (MAX_BARREN_LINES if doubted is None else _DOUBTED):
                     raise UnreadableError(f"{barren - 1:,} records in a row can't be read; the last: {rejected.reason}")
         except UnreadableError as error:
             if doubted is not None:
@@ -115,6 +117,7 @@ class Reading:
                 return None
             unknown = ([Rejected(Origin(each.where), self._unknown(each), each.excerpt)] for each in inner)
             return chain.from_iterable(no if items is None else items for items, no in zip(found, unknown, strict=True))
+        entry.source.is_log = isinstance(reader, LogReader)
         try:
             items = reader.read(entry)
             return items if type(items) is tuple else _guarded(items, entry)
@@ -125,6 +128,15 @@ class Reading:
             return ()
         except MalformedError as error:
             return (_rejected(entry, error),)
+
+    def log_line(self, entry: Entry) -> Sequence[Item]:
+        """What the record holds, if it is a sound line of a log. Reading one leaves nothing behind."""
+        if type(record := entry.value) is dict:
+            reader = self._logs.get(keys := tuple(record)) or self._reader_of(record, keys)
+            if isinstance(reader, LogReader):
+                with suppress(MalformedError):
+                    return reader.read(entry)
+        return ()
 
     def _reader_of(self, record: Json, keys: tuple[str, ...]) -> Reader | None:
         reader = next((reader for reader in self._readers if reader.recognises(record)), None)

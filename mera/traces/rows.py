@@ -27,8 +27,8 @@ class RowMaker:
     def call(self, id: str, call: Call, frame: Frame) -> Json:
         request, origin, usage = call.request, call.origin, usage_or_estimate(call, frame)
         # The tools are most of a request, and the same from call to call. They are written and searched once.
-        body = orjson.dumps({key: value for key, value in request.body.items() if key != "tools"})
-        output, may_change = orjson.dumps(call.output), self.redactor.may_change
+        (rest := request.body.copy()).pop("tools", None)
+        body, output, may_change = orjson.dumps(rest), orjson.dumps(call.output), self.redactor.may_change
         if frame.tools is not self._clean_tools and not may_change(frame.tools):
             self._clean_tools = frame.tools
         if frame.tools is not self._clean_tools or may_change(body + output):

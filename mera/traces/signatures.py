@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -32,7 +32,7 @@ class Frame:
     def of(cls, request: Request, redacted: Collection[Kind] = ()) -> "Frame":
         get = request.body.get
         tools = orjson.dumps(listed) if (listed := get("tools")) else b""
-        return _frame(tools, orjson.dumps([get(field) for field in _DEFAULTS]), frozenset(redacted))
+        return _frame(tools, orjson.dumps([*map(get, _DEFAULTS)]), frozenset(redacted))
 
 
 @lru_cache(256)
@@ -51,8 +51,7 @@ def _frame(tools: bytes, settings: bytes, redacted: frozenset[Kind]) -> Frame:
     return Frame(digest(fields if hidden == text else hidden), tuple(f["name"] for f in functions), tools)
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(NamedTuple):
     """The parts of a request that decide its signature."""
 
     frame: str

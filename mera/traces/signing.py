@@ -31,7 +31,8 @@ FROM prompts JOIN uses USING (prompt_id) LEFT JOIN lines USING (prompt_id);
 """
 _USES = """
 WITH groups AS (
-    SELECT "group", any_value(prompt_id) AS prompt_id, any_value(lines) AS lines, sum(tapes) AS tapes, max(until) AS until
+    SELECT "group", any_value(prompt_id) AS prompt_id, any_value(lines) AS lines,
+           sum(tapes) AS tapes, max(until) AS until
     FROM members GROUP BY "group"
 ), texts AS (SELECT DISTINCT ON (prompt_id) * FROM (
     SELECT prompt_id, frame, instructions, tool_names FROM _calls SEMI JOIN groups USING (prompt_id)

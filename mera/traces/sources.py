@@ -18,6 +18,7 @@ from mera.core.errors import InputError, MeraError, brief
 from mera.traces.times import Clock
 
 MLFLOW = "mlflow://"
+STAGE = "Reading traces"
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".log", ".csv", ".tsv", ".parquet", ".sse", ".yaml", ".yml", ".sqlite")
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _BUFFER = 2**16
@@ -29,6 +30,11 @@ class Source:
         self.name = path.encode(errors="replace").decode()
         self.tracking_uri = tracking_uri
         self.clock = Clock()
+        self.turn: tuple[float, int] = (0, 1)
+        """Its place among the sources of this ingest, and their number."""
+        self.is_log = False
+        self.skimmed = 0
+        """Calls that worker processes took from it."""
         self._raw: IO[bytes] | None = None
 
     @property
@@ -37,11 +43,12 @@ class Source:
         path = Path(self.path.lower())
         return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix
 
-    def share_read(self) -> float:
-        """Of the file as stored, and always short of 1. A pipe has no size, and stays at 0."""
-        if self._raw is None or self._raw.closed or not self._raw.seekable():
-            return 0.0
-        return self._raw.tell() / (max(os.fstat(self._raw.fileno()).st_size, self._raw.tell()) + 1)
+    def progress(self, place: str) -> tuple[str, float, str]:
+        """By the file as stored. A pipe has no size, and stays at 0."""
+        index, total = self.turn
+        if self._raw and not self._raw.closed and self._raw.seekable():
+            index += self._raw.tell() / (max(os.fstat(self._raw.fileno()).st_size, self._raw.tell()) + 1)
+        return STAGE, index / total, f"{self.name} {place}"
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:

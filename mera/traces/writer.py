@@ -31,7 +31,9 @@ class Writer:
         self._links: list[Link] = []
         self._ids: set[str | None] = set()
         self._aliases: set[str | None] = set()
-        self._calls: list[tuple[Link, Json]] = []
+        self._batch_links: list[Link] = []
+        self._batch: list[pa.Table] = []
+        self._rows: list[Json] = []
         self._others: dict[str, list[Json]] = defaultdict(list)
         self._bytes = 0
         # Compressing a batch needs no interpreter, so it overlaps with reading the next.
@@ -46,8 +48,14 @@ class Writer:
         self._db.close()
 
     def add_call(self, link: Link, row: Json) -> None:
-        self._calls.append((link, row))
+        self._batch_links.append(link)
+        self._rows.append(row)
         self._grow(len(row["request"]) + len(row["output"]) + len(row["instructions"]))
+
+    def add_calls(self, links: list[Link], calls: pa.Table) -> None:
+        self._batch += [self._take_rows(), calls]
+        self._batch_links += links
+        self._grow(calls.nbytes)
 
     def add(self, table: str, row: Json) -> None:
         """For the tables in which a row's `id` is all that makes it a duplicate."""
@@ -73,13 +81,16 @@ class Writer:
         if self._bytes > _BATCH_BYTES:
             self._flush()
 
+    def _take_rows(self) -> pa.Table:
+        rows, self._rows = self._rows, []
+        return table_of(rows, "calls")
+
     def _flush(self) -> None:
-        batches = {table: self._new_rows(table, rows) for table, rows in self._others.items()}
-        for table, rows in (batches | {"calls": self._new_calls()}).items():
-            if rows:
-                piece = table_of(rows, table)
+        pieces = {table: table_of(self._new_rows(table, rows), table) for table, rows in self._others.items()}
+        for table, piece in (pieces | {"calls": self._new_calls()}).items():
+            if len(piece):
                 self._writing = self._thread.submit(self._written().adding, table, [piece])
-        self._calls, self._bytes = [], 0
+        self._batch, self._batch_links, self._bytes = [], [], 0
         self._others.clear()
 
     def _written(self) -> Snapshot:
@@ -87,22 +98,26 @@ class Writer:
             self._snapshot, self._writing = self._writing.result(), None
         return self._snapshot
 
-    def _new_calls(self) -> list[Json]:
-        ids, aliases, rows = self._ids, self._aliases, []
+    def _new_calls(self) -> pa.Table:
+        ids, aliases, is_new = self._ids, self._aliases, []
         if self._stored:
-            names = [name for link, _ in self._calls for name in (link.id, link.alias) if name]
+            names = [name for link in self._batch_links for name in (link.id, link.alias) if name]
             ids.update(self._having("_links", "id", names))
             aliases.update(self._having("_links", "alias", names))
-        for link, row in self._calls:
-            if link.id in ids or link.id in aliases or link.alias in ids:
-                self.duplicates += 1
-                continue
-            ids.add(link.id)
-            aliases.add(link.alias)
-            row["position"], row["ingested_at"] = self._stored + len(self._links), self._now
-            self._links.append(link)
-            rows.append(row)
-        return rows
+        start = self._stored + len(self._links)
+        for link in self._batch_links:
+            is_new.append(not (link.id in ids or link.id in aliases or link.alias in ids))
+            if is_new[-1]:
+                ids.add(link.id)
+                aliases.add(link.alias)
+                self._links.append(link)
+        calls = pa.concat_tables([*self._batch, self._take_rows()])
+        if not all(is_new):
+            self.duplicates += is_new.count(False)
+            calls = calls.filter(pa.array(is_new))
+        for name, values in (("position", range(start, start + len(calls))), ("ingested_at", [self._now] * len(calls))):
+            calls = calls.set_column(calls.column_names.index(name), name, pa.array(values, calls.field(name).type))
+        return calls
 
     def _new_rows(self, table: str, rows: list[Json]) -> list[Json]:
         self._ids.update(self._having(f"_{table}", "id", [row["id"] for row in rows]))

@@ -58,6 +58,8 @@ class Answer:
 
 def answer_of(written: Any, *, bare: bool = True) -> Answer:
     """With `bare`, anything that is no known response is the model's own text or JSON."""
+    if type(written) is dict and (usual := _usual(written)):
+        return usual
     value = written
     if isinstance(value, str):
         value = assemble_text(value) if STARTS_STREAM.match(value[:2000]) and '{"' in value else decoded(value)
@@ -74,6 +76,15 @@ def answer_of(written: Any, *, bare: bool = True) -> Answer:
     if answer is None and bare and written is not None and value not in ("", [], {}):
         return Answer({"role": "assistant", "content": as_text(written)})
     return answer or Answer(error=None if bare else as_object(value).get("error"))
+
+
+def _usual(body: Json) -> Answer | None:
+    """A chat completion with one choice. Nearly every line of a long log is one, so it skips the search by shape."""
+    try:
+        (choice,) = body["choices"]
+        return _answer(body, choice["message"], choice.get("finish_reason"))
+    except (KeyError, TypeError, ValueError):
+        return None
 
 
 def is_response(value: Json) -> bool:

@@ -22,11 +22,9 @@ def messages_of(value: Any, *, thoughts: bool = False) -> list[Json]:
     messages: list[Json] = []
     needs_ids = joins = False
     for index, item in enumerate(value if isinstance(value, list) else [value]):
-        if type(item) is dict and len(item) == 2 and type(item.get("content")) is str:  # noqa: SIM102
-            if item.get("role") in _PLAIN_ROLES:
-                messages.append(item)
-                joins = False
-                continue
+        if not joins and _is_in_form(item):
+            messages.append(item)
+            continue
         if isinstance(item, list):
             messages += messages_of(item, thoughts=thoughts)
             continue
@@ -41,6 +39,26 @@ def messages_of(value: Any, *, thoughts: bool = False) -> list[Json]:
             joins = is_item
             needs_ids = needs_ids or _lacks_id(converted)
     return with_call_ids(messages) if needs_ids else messages
+
+
+def _is_in_form(message: Any) -> bool:
+    """Whether converting it would change nothing. That is so of most messages."""
+    try:
+        role, content = message["role"], message["content"]
+        if len(message) != 3:
+            return len(message) == 2 and type(content) is str and role in _PLAIN_ROLES
+        if role == "tool":
+            return type(content) is str and type(id := message["tool_call_id"]) is str and id != ""
+        for call in (calls := message["tool_calls"]):
+            function = call["function"]
+            texts = type(call["id"]) is type(function["name"]) is type(function["arguments"]) is str
+            if not (texts and call["id"] and function["arguments"] and call["type"] == "function"):
+                return False
+            if len(call) + len(function) != 5:
+                return False
+        return role == "assistant" and content is None and type(calls) is list and calls != []
+    except (KeyError, TypeError):
+        return False
 
 
 def _unwrap(item: Any, index: int) -> tuple[str, Json]:

@@ -10,7 +10,7 @@ from mera.traces.dialects.sse import STARTS_STREAM
 from mera.traces.files import databases, plugins
 from mera.traces.files.csv_rows import read_csv
 from mera.traces.files.entry import Entry, UnreadableError
-from mera.traces.files.json_records import read_json
+from mera.traces.files.json_records import Skim, read_json
 from mera.traces.files.mlflow_server import read_experiment
 from mera.traces.files.recordings import read_cassette, read_events
 from mera.traces.sources import MLFLOW, Source
@@ -19,7 +19,7 @@ IsHeader = Callable[[Sequence[str]], bool]
 _OTHER_FILES = {b"PK\x03\x04": "a zip or Excel file", b"BZh9": "bzip2", b"\xfd7zX": "xz", b"%PDF": "a PDF"}
 
 
-def read_entries(source: Source, is_header: IsHeader, format: str | None = None) -> Iterator[Entry]:
+def read_entries(source: Source, is_header: IsHeader, format: str | None, skim: Skim | None) -> Iterator[Entry]:
     """Damage to a record is an entry with a problem. Raises UnreadableError where the file can't go on."""
     if source.path.startswith(MLFLOW):
         yield from read_experiment(source)
@@ -36,12 +36,14 @@ def read_entries(source: Source, is_header: IsHeader, format: str | None = None)
                 raise UnreadableError(f"the reader {name!r} found no record in it")
     try:
         with source.open() as stream:
-            yield from _by_kind(source, stream, is_header, format == "table")
+            yield from _by_kind(source, stream, is_header, format == "table", skim)
     except (EOFError, OSError, zlib.error) as error:
         raise UnreadableError(f"the file is damaged ({error})") from error
 
 
-def _by_kind(source: Source, stream: io.BufferedReader, is_header: IsHeader, is_table: bool) -> Iterator[Entry]:
+def _by_kind(
+    source: Source, stream: io.BufferedReader, is_header: IsHeader, is_table: bool, skim: Skim | None
+) -> Iterator[Entry]:
     head = stream.peek(2**12)[: 2**12]
     text = head.decode(errors="replace")
     if head.startswith(databases.PARQUET):
@@ -51,7 +53,7 @@ def _by_kind(source: Source, stream: io.BufferedReader, is_header: IsHeader, is_
     if kind := _OTHER_FILES.get(head[:4]):
         raise UnreadableError(f"it is {kind}; unpack it, or save it as CSV")
     if re.match(r"\s*(\{|\[\s*([{\]]|$))", text):
-        return read_json(source, stream)
+        return read_json(source, stream, skim)
     if STARTS_STREAM.match(text) or source.suffix == ".sse":
         return read_events(source, stream)
     if source.suffix in (".yaml", ".yml") or re.match(r"(---\s+)?(http_)?interactions:", text):
@@ -59,4 +61,4 @@ def _by_kind(source: Source, stream: io.BufferedReader, is_header: IsHeader, is_
     has_header = any(is_header(re.split(r'[,;\t|"]+', line)) for line in text.splitlines()[:20])
     if is_table or source.suffix in (".csv", ".tsv") or (has_header and not re.search(r"^\{", text, re.MULTILINE)):
         return read_csv(source, stream, is_header)
-    return read_json(source, stream)
+    return read_json(source, stream, skim)

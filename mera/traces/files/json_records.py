@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import IO
 
 import orjson
@@ -14,6 +15,7 @@ from mera.traces.sources import Source
 
 _BOM = b"\xef\xbb\xbf"
 _JSON_START = re.compile(rb"\s*(?:[{\],]|\[\s*(?:[{\[\]]|$))")
+_ARRAY_START = re.compile(rb"\s*\[\s*\{")
 # One match takes a brace, and all up to the next one. A string that was cut short runs to the end of its line.
 _TO_NEXT_BRACE = re.compile(rb'(?:[^"{}]++|"(?:[^"\\]++|\\.)*+")*+([{}"]|\Z)', re.DOTALL)
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
@@ -21,53 +23,56 @@ _GIVE_UP = 4
 """A record this many times over the size limit ends the file: finding its end could take hours."""
 
 
-def read_json(source: Source, stream: IO[bytes]) -> Iterator[Entry]:
-    scanner, most = _Scanner(source), limits.MAX_RECORD_BYTES
-    number = blank = 0
+Line = tuple[int, bytes, bool]
+"""Its number, its bytes, and whether they are all of it. A line over the size limit comes in pieces."""
+Skim = Callable[[Source, Iterator[Line]], Iterator[Line]]
+
+
+def read_json(source: Source, stream: IO[bytes], skim: Skim | None = None) -> Iterator[Entry]:
+    scanner = _Scanner(source)
+    blank = last_blank = long_line = 0
+    is_array = False
+    for number, raw, is_whole in skim(source, _lines(stream)) if skim else _lines(stream):
+        if not is_whole:
+            # An array written on one line is read a piece at a time. Any other line is one record, and is skipped.
+            if number != long_line:
+                yield from scanner.abandon()
+                long_line, is_array = number, bool(_ARRAY_START.match(raw))
+                if not is_array:
+                    yield Entry(source, f"line {number}", raw=raw[:EXCERPT_BYTES], problem=limits.oversized())
+            if is_array:
+                yield from scanner.feed(number, raw, goes_on=not raw.endswith(b"\n"))
+            else:
+                scanner.count(len(raw))
+        elif raw.isspace():
+            blank, last_blank = blank + 1 if number == last_blank + 1 else 1, number
+            if blank > MAX_BARREN_LINES:
+                raise UnreadableError(f"over the limit of {MAX_BARREN_LINES:,} blank lines in a row")
+            scanner.count(len(raw) if blank > 1 else 0)
+        else:
+            yield from _whole_line(scanner, number, raw.removeprefix(_BOM))  # `cat` leaves a mark at each seam.
+    yield from scanner.abandon()
+
+
+def _lines(stream: IO[bytes]) -> Iterator[Line]:
+    number, most = 0, limits.MAX_RECORD_BYTES
     while raw := stream.readline(most + 1):
         number += 1
-        if raw.isspace():
-            if (blank := blank + 1) > MAX_BARREN_LINES:
-                raise UnreadableError(f"over the limit of {MAX_BARREN_LINES:,} blank lines in a row")
-            scanner.count(len(raw))
-            continue
-        blank = 0
-        if len(raw) > most:
-            yield from _long_line(scanner, number, raw, stream)
-            continue
-        raw = raw.removeprefix(_BOM)  # Files joined with `cat` have one at each seam.
-        if scanner.depth:
-            if not (raw[:1] == b"{" and scanner.was_cut_before(raw)):
-                yield from scanner.feed(number, raw)
-                continue
-            yield from scanner.abandon()
-        entry = parse(source, number, raw)
-        if type(entry.value) is dict or not _JSON_START.match(raw) or _is_past_a_limit(entry):
-            yield entry
-        else:
-            yield from scanner.feed(number, raw)
-    yield from scanner.abandon()
+        is_whole = len(raw) <= most
+        yield number, raw, is_whole
+        while not (is_whole or raw.endswith(b"\n")) and (raw := stream.readline(2**20)):
+            yield number, raw, False
 
 
-def _is_past_a_limit(entry: Entry) -> bool:
-    """An array that is past one may still hold records that are not."""
-    return bool(entry.problem and "valid" not in entry.problem and not re.match(rb"\s*\[\s*\{", entry.raw))
-
-
-def _long_line(scanner: "_Scanner", number: int, raw: bytes, stream: IO[bytes]) -> Iterator[Entry]:
-    """An array written on one line is read a piece at a time. Any other line is one record, and is skipped."""
-    yield from scanner.abandon()
-    is_array = re.match(rb"\s*\[\s*\{", raw)
-    if not is_array:
-        yield Entry(scanner.source, f"line {number}", raw=raw[:EXCERPT_BYTES], problem=limits.oversized())
-    while raw:
-        ended = raw.endswith(b"\n")
-        if is_array:
-            yield from scanner.feed(number, raw, goes_on=not ended)
-        else:
-            scanner.count(len(raw))
-        raw = b"" if ended else stream.readline(2**20)
-    yield from scanner.abandon()
+def _whole_line(scanner: "_Scanner", number: int, raw: bytes) -> Iterable[Entry]:
+    if scanner.depth and not (raw[:1] == b"{" and scanner.was_cut_before(raw)):
+        return scanner.feed(number, raw)
+    cut, entry = scanner.abandon(), parse(scanner.source, number, raw)
+    # An array that is past a limit may still hold records that are not.
+    is_past_a_limit = entry.problem and "valid" not in entry.problem and not _ARRAY_START.match(raw)
+    if type(entry.value) is dict or is_past_a_limit or not _JSON_START.match(raw):
+        return (*cut, entry)
+    return chain(cut, scanner.feed(number, raw))
 
 
 class _Scanner:
@@ -109,10 +114,10 @@ class _Scanner:
         else:
             yield from self._junk(number, line[start:])
 
-    def abandon(self) -> Iterator[Entry]:
-        if self.depth:
-            yield self._take()
+    def abandon(self) -> tuple[Entry, ...]:
+        cut = (self._take(),) if self.depth else ()
         self._size, self._in_string = 0, b""
+        return cut
 
     def count(self, size: int) -> None:
         self._size += size

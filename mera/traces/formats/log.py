@@ -1,6 +1,5 @@
 """A request and its response in one record: an application's own log, or recorded HTTP traffic."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from mera.core.values import Json
@@ -26,7 +25,7 @@ class LogReader(Reader):
             return "error" in record or not record.keys().isdisjoint(_RESPONSES)
         return "messages" in record and ("response" in record or "completion" in record or "choices" in record)
 
-    def read(self, entry: Entry) -> Iterable[Item]:
+    def read(self, entry: Entry) -> tuple[Item, ...]:
         record = entry.value
         request, settings = record.get("request") or first(record, *_REQUESTS), None
         if request is None and "messages" in record:

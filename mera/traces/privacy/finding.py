@@ -30,6 +30,8 @@ _BASE64 = r"[\w.~+/=-]"
 _PHONE_WORDS = (
     r"(?i:(?:phone|mobile|whatsapp|fax|\btel|\bcell|\bsms|\bcall|\btext|\breach|my number)(?:[_ -]?(?:number|no|num))?)"
 )
+_THEN = r"""(?: (?:me|us|is|at|on|to|back))*[\\"':=#. ]*"""
+_CODE, _L, _ENDS = r"\\+u[0-9a-f]{4}", r"\pL\pN", r"""\s"'\\,;&()\[\]{}"""
 _NOT_SECRETS = frozenset(
     "string password required optional null none true false redacted secret example hidden unknown reset".split()  # noqa: SIM905
 )
@@ -91,16 +93,16 @@ _RULES: tuple[_Rule, ...] = (
     ("secret", rf"(?i:bearer) ({_BASE64}{{12,}})", _looks_random),
     ("secret", rf"(?i:authorization){_IS}(?:{_QUOTE})?(?:Basic |Token |Api-Key )?({_BASE64}{{12,}})", bool),
     ("secret", rf"{_KEY}(?:{_IS}| is )(?:{_QUOTE})?({_BASE64}{{12,}})", _is_mixed),
-    ("secret", rf"""{_PASSWORD}{_IS}\\*"((?:[^\s"\\]|\\+u[0-9a-f]{{4}})(?:[^\n"\\]|\\+u[0-9a-f]{{4}}){{3,}})""", _is_password),
+    ("secret", rf"""{_PASSWORD}{_IS}\\*"((?:[^\s"\\]|{_CODE})(?:[^\n"\\]|{_CODE}){{3,}})""", _is_password),
     ("secret", rf"""{_PASSWORD}{_IS}'([^\s'"\\][^\n'"\\]{{3,}})'""", _is_password),
-    ("secret", rf"""{_PASSWORD}(?:{_IS}| is:? )'?([^\s"'\\,;&()\[\]{{}}]{{3,}}[^\s"'\\,;&()\[\]{{}}.])""", _is_bare_password),
-    ("email", r"(?:^|\\[nrt]|[^\pL\pN_\\])([\pL\pN_][\pL\pN_.%+'-]*(?:@|%40)[\pL\pN-]+(?:\.[\pL\pN-]+)*\.\pL{2,})", bool),
+    ("secret", rf"""{_PASSWORD}(?:{_IS}| is:? )'?([^{_ENDS}]{{3,}}[^{_ENDS}.])""", _is_bare_password),
+    ("email", rf"(?:^|\\[nrt]|[^{_L}_\\])([{_L}_][{_L}_.%+'-]*(?:@|%40)[{_L}-]+(?:\.[{_L}-]+)*\.\pL{{2,}})", bool),
     ("card", r"\b([2-6]\d{3}(?:[ .-]\d{4}[ .-]\d{4}[ .-]\d{4}|[ -]\d{6}[ -]\d{4,5}|\d{9,15}))\b", bool),
     ("card", r"\\[nrt]([2-6]\d{3}(?:[ .-]\d{4}[ .-]\d{4}[ .-]\d{4}|[ -]\d{6}[ -]\d{4,5}|\d{9,15}))\b", bool),
     ("phone", rf"{_BEFORE}(\+\d{{1,3}}(?:[ .-]?\(\d{{1,4}}\))?(?:[ .-]?\d){{6,12}})\b", _is_phone),
     ("phone", rf"{_BEFORE}((?:1[ .-])?(?:\(\d{{3}}\) ?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}})\b", _is_phone),
     ("phone", rf"{_BEFORE}(\(?0\d{{1,4}}\)?(?:[ .-]\d{{2,8}}){{1,4}})\b", _is_national),
-    ("phone", rf"""{_PHONE_WORDS}(?: (?:me|us|is|at|on|to|back))*[\\"':=#. ]*(\(?\d(?:[ ().-]{{0,2}}\d){{6,14}})\b""", _is_phone),
+    ("phone", rf"""{_PHONE_WORDS}{_THEN}(\(?\d(?:[ ().-]{{0,2}}\d){{6,14}})\b""", _is_phone),
 )  # fmt: skip
 
 
