@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mera.traces.lake import Lake, read_parquet, write_parquet
+from mera.traces.schemas import conformed
 from mera.traces.signing import with_signatures
 from mera.traces.sql import connect
 from mera.traces.tapes import named_tape
@@ -31,7 +32,8 @@ WHERE c.id IN (SELECT id FROM named)
 """
 _QUARANTINE = f"""
 SELECT id FROM _quarantine
-WHERE $everything OR list_contains($tapes, tape_id) OR list_contains($tapes, trace) OR {_IN_RANGE}
+WHERE ($everything AND reason IS NOT NULL)
+   OR list_contains($tapes, tape_id) OR list_contains($tapes, trace) OR {_IN_RANGE}
    OR tape_id IN (SELECT tape_id FROM chosen) OR trace IN (SELECT trace FROM chosen)
    OR asked IN (SELECT asked FROM chosen)
 """
@@ -82,12 +84,12 @@ def forget(lake: Lake, selection: Selection, *, dry_run: bool = False) -> Forgot
             lake.sweep(0)
             # Calls go last, so that after a crash the same command still finds what belongs to them.
             for table, rows in (("quarantine", bad), ("feedback", feedback), ("calls", calls)):
-                _remove(lake, table, {row[0] for row in rows}, {*head.paths(table)})
+                _remove(lake, table, {row[0] for row in rows}, last={*head.paths(table)})
             lake.commit(snapshot := with_signatures(head))
             lake.sweep(0)
             live = {id for path in snapshot.paths("signatures") for id in _ids(path)}
             stale = {id for path in (lake.root / "signatures").glob("*.parquet") for id in _ids(str(path))} - live
-            _remove(lake, "signatures", stale, set())
+            _remove(lake, "signatures", stale, last=set())
     ids, tape_ids = (frozenset(call[column] for call in calls) for column in (0, 1))
     return Forgotten(ids, len(tape_ids), len(bad), len(feedback), unknown)
 
@@ -97,9 +99,17 @@ def _ids(path: str) -> list[str]:
     return ids
 
 
-def _remove(lake: Lake, table: str, ids: set[str], last: set[str]) -> None:
+def _remove(lake: Lake, table: str, ids: set[str], *, last: set[str]) -> None:
     unwanted = pa.array(ids, pa.string())
     for path in sorted((lake.root / table).glob("*.parquet"), key=lambda path: str(path) in last) if ids else ():
         if not ids.isdisjoint(_ids(str(path))):
-            kept = (piece.filter(pc.invert(pc.is_in(piece["id"], unwanted))) for piece in read_parquet(path, table))
-            write_parquet(path, table, kept)
+            write_parquet(path, table, (_without(piece, unwanted, table) for piece in read_parquet(path, table)))
+
+
+def _without(piece: pa.Table, ids: pa.Array, table: str) -> pa.Table:
+    gone = pc.is_in(piece["id"], ids)
+    kept = piece.filter(pc.invert(gone))
+    if table not in ("quarantine", "feedback"):
+        return kept
+    # These have no link to remember them by, so a row with nothing but its id stays.
+    return pa.concat_tables([kept, conformed(piece.filter(gone).select(["id"]), table)])

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import chain
 
 from mera.core import progress
-from mera.core.chat import MalformedError
 from mera.core.errors import InputError
 from mera.core.values import Json
 from mera.traces.calls import Call, Item, Origin, Refused, Rejected
@@ -16,7 +15,7 @@ from mera.traces.files.entry import MAX_BARREN_LINES, Entry, UnreadableError
 from mera.traces.files.json_records import Skim
 from mera.traces.formats import OWN_COLUMNS, readers_for
 from mera.traces.formats.log import LogReader
-from mera.traces.formats.reader import Reader
+from mera.traces.formats.reader import MISSHAPEN, Reader, reason_for
 from mera.traces.formats.table import TableReader
 from mera.traces.loose import objects
 from mera.traces.settings import IngestSettings
@@ -69,7 +68,6 @@ class Reading:
         source.clock, source.turn = Clock(self._settings.date_order), (index, total)
         doubted: list[Rejected] | None = []
         barren = skimmed = 0
-        entry = Entry(source, "line 0")
         try:
             for count, entry in enumerate(read_entries(source, self._is_header, self._settings.format, self._skim)):
                 if not count % 2000:
@@ -92,7 +90,7 @@ class Reading:
             if doubted is not None:
                 yield Refused(source.name, str(error))
                 return
-            yield Rejected(Origin(f"{source.name} after {entry.place}"), f"nothing more was read: {error}", "")
+            yield Rejected(Origin(source.name), f"nothing more was read: {error}", "")
         if doubted and not all(item.text.startswith(("{", "[")) and _is_damage(item) for item in doubted):
             yield Refused(
                 source.name, f"{doubted[0].origin.source.removeprefix(source.name).strip()}: {doubted[0].reason}"
@@ -126,7 +124,7 @@ class Reading:
                 return (_rejected(entry, error),)
             self._undated.put(entry.source.name, entry.place, record)  # A later date may settle it.
             return ()
-        except MalformedError as error:
+        except MISSHAPEN as error:
             return (_rejected(entry, error),)
 
     def log_line(self, entry: Entry) -> Sequence[Item]:
@@ -134,7 +132,7 @@ class Reading:
         if type(record := entry.value) is dict:
             reader = self._logs.get(keys := tuple(record)) or self._reader_of(record, keys)
             if isinstance(reader, LogReader):
-                with suppress(MalformedError):
+                with suppress(*MISSHAPEN):
                     return reader.read(entry)
         return ()
 
@@ -158,12 +156,12 @@ class Reading:
 def _guarded(items: Iterable[Item], entry: Entry) -> Iterator[Item]:
     try:
         yield from items
-    except MalformedError as error:
+    except MISSHAPEN as error:
         yield _rejected(entry, error)
 
 
-def _rejected(entry: Entry, error: MalformedError) -> Rejected:
-    return Rejected(Origin(entry.where), str(error), entry.excerpt)
+def _rejected(entry: Entry, error: Exception) -> Rejected:
+    return Rejected(Origin(entry.where), reason_for(error), entry.excerpt)
 
 
 def _is_damage(item: Rejected) -> bool:

@@ -1,6 +1,7 @@
 """Turn what was read into the lake's rows. This is the one place where redaction happens."""
 
 import math
+from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
@@ -23,6 +24,7 @@ class RowMaker:
         self.redactor = redactor
         self._now = datetime.now(UTC)
         self._clean_tools = b""
+        self._repeats: Counter[str] = Counter()
 
     def call(self, id: str, call: Call, frame: Frame) -> Json:
         request, origin, usage = call.request, call.origin, usage_or_estimate(call, frame)
@@ -68,8 +70,11 @@ class RowMaker:
     def rejected(self, item: Rejected) -> Json:
         # More is searched than is kept, so that the cut can't leave half of a secret that is no longer known as one.
         reason, text = self.redactor.redact([item.reason, item.text[: 2 * EXCERPT_BYTES]])
+        # Not named by its place, so that it is known again in a file that was moved or added to.
+        content = digest([_about(item.origin), item.text[:EXCERPT_BYTES] or item.reason])
+        self._repeats[content] += 1
         return self._whereabouts(item.origin) | {
-            "id": digest([item.origin.source.rpartition("/")[2], item.reason, item.text[:EXCERPT_BYTES]]),
+            "id": digest([content, self._repeats[content]]),
             "reason": reason,
             "text": text[:EXCERPT_BYTES],
             "asked": item.failed and conversation_names(item.failed.messages)[0],
@@ -78,9 +83,8 @@ class RowMaker:
     def feedback(self, item: Feedback) -> Json:
         origin = item.origin
         name, value, comment = self.redactor.redact([item.name, as_text(item.value), item.comment or ""])
-        about = [origin.tape_name, origin.trace_id, origin.span_id, origin.timestamp and origin.timestamp.isoformat()]
         return self._whereabouts(origin) | {
-            "id": digest([about, item.name, item.value, item.comment]),
+            "id": digest([_about(origin), item.name, item.value, item.comment]),
             "span": _span(origin),
             "name": name,
             "score": _score(item.value),
@@ -96,6 +100,10 @@ class RowMaker:
             "tape_id": origin.tape_name and named_tape(origin.tape_name),
             "trace": origin.trace_id and named_tape(origin.trace_id),
         }
+
+
+def _about(origin: Origin) -> list[str | None]:
+    return [origin.tape_name, origin.trace_id, origin.span_id, origin.timestamp and origin.timestamp.isoformat()]
 
 
 def _span(origin: Origin) -> str | None:

@@ -43,8 +43,9 @@ def _frame(tools: bytes, settings: bytes, redacted: frozenset[Kind]) -> Frame:
     functions = [tool["function"] for tool in listed if tool.get("function")]
     for function in functions:
         # Many tracers don't record `strict`, and the schema check holds the student to the schema either way.
-        for field in [field for field, value in function.items() if field == "strict" or value in (None, "")]:
-            del function[field]
+        function.pop("strict", None)
+        if not function.get("description"):
+            function.pop("description", None)
     fields |= {"tools": listed} if listed else {}
     text = dumps(fields) if redacted else ""
     hidden = masked(text, redacted)

@@ -36,15 +36,16 @@ from mera.traces.writer import Writer
 
 START_AFTER_BYTES = 16 * 2**20
 """Below this, starting the workers takes longer than they save."""
-BLOCK_BYTES = 2 * 2**20
-_MOST_WORKERS = 4
+BLOCK_BYTES = 2**20
+_MOST_WORKERS = 3
+"""More would wait on the one process that collects their work."""
 _OPENING_LINES = 20
 """Of each file. They settle whether it is refused."""
 
 
 @dataclass
 class _Skimmed:
-    links: list[tuple[Any, ...]]
+    links: list[list[Any]]
     calls: pa.Table
     left: list[int]
     redacted: set[Kind]
@@ -128,11 +129,13 @@ def _skim(name: str, date_order: Any, block: list[Line]) -> _Skimmed:
     (reading, maker), source = _worker, Source(name)
     source.clock.order = date_order
     links, rows, left, fields_of = [], [], [], attrgetter(*Link.__slots__)
+    names: dict[object, object] = {}
     for index, (number, raw, is_whole) in enumerate(block):
         items = reading.log_line(parse(source, number, raw)) if is_whole and raw.startswith(b"{") else ()
         if len(items) == 1 and isinstance(call := items[0], Call) and not is_chained(call):
             link = link_of(call, frame := Frame.of(call.request))
-            links.append(fields_of(link))
+            # A call's parent is the end of the one before. Sent as one object, the name takes its memory once.
+            links.append([names.setdefault(field, field) for field in fields_of(link)])
             rows.append(maker.call(link.id, call, frame))
         else:
             left.append(index)

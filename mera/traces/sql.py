@@ -44,10 +44,11 @@ WITH calls AS (SELECT id, span, tape_id, trace FROM _calls JOIN _links USING (id
 SELECT f.* EXCLUDE (tape_id), c.id AS slice_id, coalesce(c.tape_id, t.tape_id, f.tape_id) AS tape_id
 FROM _feedback f
 LEFT JOIN (SELECT DISTINCT ON (span) * FROM calls WHERE span IS NOT NULL ORDER BY span, id) c USING (span)
-LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM calls GROUP BY trace) t ON t.trace = f.trace;
+LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM calls GROUP BY trace) t ON t.trace = f.trace
+WHERE f.name IS NOT NULL;
 
 CREATE VIEW feedback AS SELECT slice_id, tape_id, name, score, value, comment, timestamp, source FROM _attached;
-CREATE VIEW quarantine AS SELECT source, reason, text, timestamp FROM _quarantine;
+CREATE VIEW quarantine AS SELECT source, reason, text, timestamp FROM _quarantine WHERE reason IS NOT NULL;
 CREATE VIEW signatures AS SELECT id, predecessor, template FROM _signatures;
 
 -- A call adds the messages that its tape's previous call did not cover, and then its own answer.

@@ -17,7 +17,7 @@ from mera.traces.splits import split_of
 from mera.traces.sql import connect
 from mera.traces.tapes import Link, assign_tapes
 
-_BATCH_BYTES, _ROW_BYTES = 32 * 2**20, 1000
+_BATCH_BYTES, _ROW_BYTES = 16 * 2**20, 1000
 _LINK_COLUMNS = ", ".join(f'"{name}"' for name in Link.__slots__)
 
 
@@ -137,8 +137,8 @@ class Writer:
             return []
         columns = {name: pa.array(map(attrgetter(name), links), pa.string(), size=len(links)) for name in fields}
         self._db.register("new", pa.table(columns))
-        pairs = (("end", "parent"), ("parent", "end"), ("parent", "parent"), ("trace", "trace"))
-        pairs += (("issued", "cites"), ("cites", "issued"))
+        pairs = [("end", "parent"), ("parent", "end"), ("parent", "parent"), ("trace", "trace")]
+        pairs += [("issued", "cites"), ("cites", "issued")]
         tapes = " UNION ".join(f'SELECT tape_id FROM _links l SEMI JOIN new n ON l."{a}" = n."{b}"' for a, b in pairs)
         rows = self._db.sql(f"SELECT {_LINK_COLUMNS} FROM _links WHERE tape_id IN ({tapes}) ORDER BY id").fetchall()
         return [Link(*row) for row in rows]

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from mera.models.tokens import ChatTokenizer
 
 _SHAPES = {"tool": "tool call", "json": "JSON", "label": "label", "text": "free text"}
+_FEW_GRADABLE = 0.01
 _TOTALS = """
 SELECT s.signature, any_value(template), any_value(tool_names), count(*), count(DISTINCT tape_id),
        sum(s.input_tokens), sum(s.output_tokens), sum(s.cached_tokens), count(*) FILTER (s.usage_estimated)
@@ -96,6 +97,8 @@ def inspect_workload(workload: Workload) -> Inspection:
         require_evidence(data, workload.ledger.counts(), workload.settings.gate)
     except InputError as error:
         found.verdict = str(error)
+        for facts in found.signatures:
+            facts.enough, facts.lacks = False, facts.lacks or "the gate needs more"
     else:
         found.ready = any(facts.enough for facts in found.signatures)
         ready = "There is enough for a cycle. A student that makes errors needs more than this least amount."
@@ -114,7 +117,8 @@ def _count(snapshot: Snapshot, prices: Prices) -> Inspection:
             for signature, output in rows:
                 shapes[signature][_SHAPES[shape_of(Reply.from_message(orjson.loads(output)))]] += 1
     facts = [
-        SignatureFacts(*row[:5], prices.teacher(Usage(*row[5:8])), dict(shapes[row[0]].most_common())) for row in totals
+        SignatureFacts(id, text, tools, n, its_tapes, prices.teacher(Usage(*tokens)), dict(shapes[id].most_common()))
+        for id, text, tools, n, its_tapes, *tokens, _ in totals
     ]
     facts.sort(key=lambda one: (-one.spend, one.signature))
     calls, estimated = sum(one.calls for one in facts), sum(row[8] for row in totals)
@@ -131,6 +135,8 @@ def _judge(workload: Workload, data: Dataset, found: Inspection) -> None:
     verifiers, tokenizer = Verifiers.pin(settings.verify), _tokenizer(workload)
     if isinstance(tokenizer, _Estimate):
         found.notes.append("Lengths in tokens are estimated, since the student has not been downloaded.")
+    if len(data.splits["train"]) >= settings.train.max_slices:
+        found.notes.append(f"Examples are counted in the newest {settings.train.max_slices:,} (train.max_slices).")
     verdicts = {split: verifiers.verify_recorded(slices) for split, slices in data.splits.items()}
     book = build_skillbook(verdicts["train"], data, settings.skills, tokenizer.count)
     limits = settings.student.limits(tokenizer.context_tokens)
@@ -149,7 +155,7 @@ def _judge(workload: Workload, data: Dataset, found: Inspection) -> None:
         facts.examples, facts.gate_tapes = outcomes[id].pop("", 0), gate_tapes[id]
         facts.no_example = dict(outcomes[id].most_common())
         facts.gradable_share = sum(graded[id]) / len(graded[id]) if graded[id] else None
-        if facts.gradable_share == 0:
+        if facts.gradable_share is not None and facts.gradable_share < _FEW_GRADABLE and not facts.examples:
             facts.lacks = "needs a grade"
         elif id not in book.skills or not facts.examples:
             facts.lacks = f"under {settings.skills.min_examples} examples"

@@ -18,9 +18,9 @@ def folder(tmp_path):
 
 def test_init_ingest_and_sql(tmp_path):
     log = write_log(tmp_path / "may.jsonl", [*order_log(2), record(request("\x1b[2J"), "ok"), {"oops": 1}])
-    assert mera("init", "agent", cwd=tmp_path).stdout.endswith("Next: mera -C agent cycle YOUR_LOG.jsonl\n")
+    assert mera("init", "agent", cwd=tmp_path).stdout.endswith("Next: mera -C agent ingest YOUR_TRACES\n")
     done = mera("-C", "agent", "ingest", log.name, cwd=tmp_path)
-    assert "may.jsonl line 4: neither a log record" in done.stdout
+    assert "may.jsonl line 4: not a record of any known format" in done.stdout
     again = mera("-C", tmp_path / "agent", "ingest", log, "--json")
     assert json.loads(again.stdout).items() >= {"slices": 0, "tapes": 0, "duplicates": 3, "quarantined": 1}.items()
     query = "SELECT sum(cached_tokens + 1) AS n, max(timestamp) AS t FROM slices"
@@ -35,6 +35,10 @@ def test_init_ingest_and_sql(tmp_path):
         (["cycle", "nope.jsonl"], {}, "No trace files at nope.jsonl"),
         (["cycle"], {"MERA_TRAIN__MINUTES": "1"}, "Did you mean train.max_minutes?"),
         (["sql", "SELECT nope FROM slices"], {}, "The tables are"),
+        (["forget"], {}, "Name a tape"),
+        (["forget", "nope"], {}, "There is no tape 'nope'"),
+        (["forget", "--since", "2026"], {}, "'2026' is not a time"),
+        (["export", "out.jsonl"], {}, "No complete answer"),
         (["promote", "1", "--force"], {}, "needs --reason"),
         (["-C", "elsewhere", "status"], {}, "has no mera.toml. Run `mera init"),
         (["demo", "."], {}, "is a workload of yours"),
@@ -68,3 +72,32 @@ def test_light_commands_import_nothing_heavy():
     heavy = {"torch", "prefect", "ray", "mlflow"}
     code = f"import sys, mera.cli.main, mera.workload.folder; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_inspect_says_what_can_be_learned_and_export_writes_it(folder):
+    chat = [record(request(f"Hello {n}", system="Chat."), "Well, hello there. How are you?") for n in range(40)]
+    cut = record(request("a", "b", "c"), "d", finish_reason="length")
+    mera_json("-C", folder, "ingest", write_log(folder / "log.jsonl", [*order_log(300), *chat, cut, {"request": 1}]))
+    environment = os.environ | {"MERA_STUDENT__MODEL": "not/downloaded", "MERA_GATE__MAX_QUALITY_DROP": "0.3"}
+    found = mera_json("-C", folder, "inspect", env=environment)
+    orders, chats, _ = found["signatures"]
+    assert (orders["calls"], orders["shapes"], orders["gradable_share"], orders["enough"]) == (
+        300,
+        {"tool call": 300},
+        1,
+        True,
+    )
+    assert (chats["shapes"], chats["examples"], chats["lacks"]) == ({"free text": 40}, 0, "needs a grade")
+    assert (found["ready"], sum(found["quarantined"].values())) == (True, 1)
+    assert found["no_example"]["can't be graded: free text"] == sum(chats["no_example"].values()) > 0
+    assert (
+        "too few to prove"
+        in mera("-C", folder, "inspect", env=environment | {"MERA_GATE__MAX_QUALITY_DROP": "0.02"}).stdout
+    )
+
+    train = mera_json("-C", folder, "export", folder / "train.jsonl", "--signature", orders["signature"])
+    assert train["examples"] == orders["examples"] == len((folder / "train.jsonl").read_text().splitlines())
+    whole = mera_json("-C", folder, "export", folder / "all.jsonl", "--split", "all")
+    assert (whole["examples"], whole["left_out"]) == (340, {"cut off at the token limit": 1})
+    assert mera_json("init", folder / "copy")
+    assert mera_json("-C", folder / "copy", "ingest", folder / "all.jsonl")["slices"] == 340

@@ -176,6 +176,16 @@ def test_promotion_needs_admission_or_a_reason_and_always_a_whole_state(world, t
     assert "corrupted" in damaged.stderr
 
 
+def test_forgetting_names_the_versions_that_learned_from_the_tape(world, tmp_path):
+    folder = shutil.copytree(world.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("training"))
+    tapes = mera_json("-C", folder, "sql", "SELECT min(tape_id) AS id FROM slices GROUP BY split ORDER BY split")
+    _, gate, _, train = (row["id"] for row in tapes)
+    assert mera_json("-C", folder, "forget", gate)["states"] == []
+    forgotten = mera_json("-C", folder, "forget", train)
+    assert [(state["version"], state["aliases"]) for state in forgotten["states"]] == [(1, ["champion"]), (2, [])]
+    assert mera_json("-C", folder, "sql", "SELECT count(*) AS n FROM slices") == [{"n": 898}]
+
+
 @pytest.mark.parametrize(
     ("nodes", "wanted"),
     [([{"CPU": 2}, {"CPU": 8}], {"CPU": 8}), ([{"CPU": 64}, {"CPU": 1, "GPU": 4}], {"CPU": 1, "GPU": 1})],

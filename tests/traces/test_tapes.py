@@ -6,7 +6,7 @@ import pytest
 from mera.core.errors import InputError
 from mera.demo.traffic import generate
 from mera.traces.splits import split_of
-from tests.helpers import TOOLS, order_log, record, request
+from tests.helpers import TOOLS, calls, order_log, record, request
 
 TAPES = "SELECT count(*) FROM slices GROUP BY tape_id ORDER BY 1"
 
@@ -99,3 +99,30 @@ def test_repeats_of_training_do_not_use_up_a_splits_limit(traces):
     repeats = [record(request("same", tools=TOOLS), "ok", timestamp=1000 + n) for n in range(300)]
     traces.add([*order_log(300), *repeats])
     assert len(traces.dataset(limit=10).splits["gate"]) == 10
+
+
+def trimmed(name, turns):
+    """An agent that sends only its last tool call and that call's result."""
+
+    def said(turn):
+        return calls("step", n=turn).to_message(f"call_{name * 20}{turn}")
+
+    for turn in range(turns):
+        tail = [said(turn - 1), {"role": "tool", "content": "done"}] if turn else []
+        body = {"messages": [{"role": "user", "content": name}, *tail]}
+        yield {"request": body, "response": {"choices": [{"message": said(turn)}]}}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_trimmed_history_is_followed_by_its_tool_call_ids(traces, order):
+    log = [*trimmed("a", 5), *trimmed("b", 5)][::order]
+    traces.add(log[:8])
+    traces.add(log[8:])
+    assert traces.sql("SELECT count(*) FROM slices GROUP BY tape_id") == [(5,), (5,)]
+
+
+def test_a_trace_stays_whole_and_joins_the_conversation_that_it_continues(traces):
+    turns = [("t1", ["Hi"]), ("t2", ["Classify: bye"]), ("t2", ["Hi", "ok", "Bye"]), ("t3", ["Classify: hi"])]
+    traces.add([record(request(*texts), "ok", trace_id=trace) for trace, texts in turns])
+    traces.add([record(request("Sum up"), "ok", trace_id="t2")])
+    assert traces.sql("SELECT count(*) FROM slices GROUP BY tape_id ORDER BY 1") == [(1,), (4,)]

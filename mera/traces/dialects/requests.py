@@ -165,7 +165,7 @@ def _tool_choice(choice: Any) -> Json:
     return {"tool_choice": choice} | ({"parallel_tool_calls": False} if given.get("disable_parallel_tool_use") else {})
 
 
-def split_tools(value: Any) -> tuple[list[Any], list[Json]]:
+def split_tools(value: Any) -> tuple[list[Any], list[Any]]:
     """Messages, and the tool definitions that Langfuse's LangChain handler lists among them."""
     messages, tools = [], []
     for message in as_list(value):

@@ -9,6 +9,7 @@ import orjson
 from mera.core.values import too_deep
 
 DONE = "[DONE]"
+_MAX_LINES = 1000
 STARTS_STREAM = re.compile(r"\s*(?:(?::|id:|retry:).*\s+)*(?:data|event):")
 
 
@@ -19,6 +20,7 @@ class EventParser:
         self.damaged = False
         """Whether some event's data was not JSON, so that a piece of the answer may be lost."""
         self._rest = self._data = b""
+        self._lines = 0
 
     def feed(self, piece: bytes) -> Iterator[Any]:
         lines = (self._rest + piece).splitlines(keepends=True)
@@ -46,7 +48,9 @@ class EventParser:
             if data == DONE.encode():
                 yield DONE
                 return
-            self._data += data
+            self._data, self._lines = self._data + data, self._lines + 1 if self._data else 1
+            if self._lines > _MAX_LINES:
+                self.damaged, self._data = True, b""
             try:
                 value = orjson.loads(self._data)
             except orjson.JSONDecodeError:

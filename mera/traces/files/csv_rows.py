@@ -7,12 +7,11 @@ from itertools import chain, islice
 from typing import IO
 
 from mera.traces.files import entry as limits
-from mera.traces.files.entry import MAX_BARREN_LINES, Entry, UnreadableError
+from mera.traces.files.entry import MAX_BARREN_LINES, MAX_RECORD_LINES, MAX_RECORD_VALUES, Entry, UnreadableError
 from mera.traces.sources import Source
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 50
-_MAX_CELLS = 10_000
 
 
 def read_csv(source: Source, stream: IO[bytes], is_header: Callable[[Sequence[str]], bool]) -> Iterator[Entry]:
@@ -74,17 +73,19 @@ class _Lines:
 
     def __iter__(self) -> Iterator[str]:
         chunks = iter(lambda: self._stream.readline(limits.MAX_RECORD_BYTES + 1), b"")
+        count = 0
         for raw in chain.from_iterable(map(self._split, chunks)):
+            count = count + 1 if self.row else 1
             self.row += raw
-            if len(self.row) > limits.MAX_RECORD_BYTES:
+            if len(self.row) > limits.MAX_RECORD_BYTES or count > MAX_RECORD_LINES:
                 raise UnreadableError(f"{limits.oversized()}, or a quote is never closed")
             yield _text(raw)
 
     @staticmethod
     def _split(chunk: bytes) -> Iterator[bytes]:
         """Older Macs end lines with a bare CR."""
-        if len(chunk) > 2**20 and any(bytes([mark]) * _MAX_CELLS in chunk for mark in _SEPARATORS.encode()):
-            raise UnreadableError(f"over the limit of {_MAX_CELLS:,} cells in a row")
+        if len(chunk) > MAX_RECORD_VALUES and max(map(chunk.count, _SEPARATORS.encode())) > MAX_RECORD_VALUES:
+            raise UnreadableError(f"over the limit of {MAX_RECORD_VALUES:,} cells in a row")
         return (line[0] for line in re.finditer(rb"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++", chunk))
 
 

@@ -10,6 +10,7 @@ from mera.traces.sources import Source
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_RECORD_VALUES = 4_000_000
 """Parsed, a short value takes over twenty times the space of its text."""
+MAX_RECORD_LINES = 2_000_000
 MAX_BARREN_LINES = 100_000
 """In a row, with no record among them. A few kilobytes of gzip can hold billions."""
 EXCERPT_BYTES = 2**16

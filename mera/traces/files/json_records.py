@@ -10,7 +10,14 @@ import orjson
 
 from mera.core.values import MAX_NESTING, too_deep
 from mera.traces.files import entry as limits
-from mera.traces.files.entry import EXCERPT_BYTES, MAX_BARREN_LINES, MAX_RECORD_VALUES, Entry, UnreadableError
+from mera.traces.files.entry import (
+    EXCERPT_BYTES,
+    MAX_BARREN_LINES,
+    MAX_RECORD_LINES,
+    MAX_RECORD_VALUES,
+    Entry,
+    UnreadableError,
+)
 from mera.traces.sources import Source
 
 _BOM = b"\xef\xbb\xbf"
@@ -111,6 +118,8 @@ class _Scanner:
                 break
         if self.depth:
             self._keep(line[start:])
+            if number - self._line > MAX_RECORD_LINES:
+                raise UnreadableError(f"over the limit of {MAX_RECORD_LINES:,} lines for a record")
         else:
             yield from self._junk(number, line[start:])
 

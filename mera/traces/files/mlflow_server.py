@@ -23,10 +23,9 @@ def read_experiment(source: Source) -> Iterator[Entry]:
             # Oldest first, so that traces which arrive meanwhile don't shift the pages.
             page = client.search_traces(locations=[id], order_by=["timestamp_ms ASC"], page_token=token)
             for trace in page:
-                if trace.info.state != "IN_PROGRESS":
-                    entry = parse(source, 0, trace.to_json().encode())
-                    entry.place = f"trace {trace.info.trace_id}"
-                    yield entry
+                entry = parse(source, 0, trace.to_json().encode())
+                entry.place = f"trace {trace.info.trace_id}"
+                yield entry
             if not (token := page.token):
                 return
     except MlflowException as error:

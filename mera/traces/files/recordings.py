@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import orjson
 import yaml
@@ -76,7 +76,7 @@ def _check_shape(raw: bytes) -> None:
             raise UnreadableError(f"{limits.oversized()}, or of {MAX_RECORD_VALUES // 8:,} values for a cassette")
 
 
-def _body_text(value: Any) -> str:
+def _body_text(value: object) -> str:
     if not isinstance(value, bytes):
         return str(value)
     if value.startswith(b"\x1f\x8b"):

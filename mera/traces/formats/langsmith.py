@@ -27,8 +27,8 @@ class LangSmithReader(TreeReader):
     def read(self, entry: Entry) -> Iterator[Item]:
         record = entry.value
         if "key" in record and "run_id" in record:
-            trace, run = as_name(record.get("trace_id") or record["run_id"]), as_name(record["run_id"])
-            yield feedback_of(record, Origin(entry.where, parse_time(record.get("created_at")), None, trace, run))
+            trace, id = as_name(record.get("trace_id") or record["run_id"]), as_name(record["run_id"])
+            yield feedback_of(record, Origin(entry.where, parse_time(record.get("created_at")), None, trace, id))
             return
         runs = [*objects(record.get("post")), *objects(record.get("patch"))] or [record]
         for run in runs:

@@ -5,9 +5,19 @@ from typing import Any
 
 import orjson
 
+from mera.core.chat import MalformedError
 from mera.core.values import Json
 from mera.traces.calls import Call, Item, Rejected
 from mera.traces.files.entry import Entry
+
+MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
+"""What a record raises when it is laid out in a way that its reader did not foresee. It must cost only itself."""
+
+
+def reason_for(error: Exception) -> str:
+    return (
+        str(error) if isinstance(error, MalformedError) else f"an unexpected layout ({type(error).__name__}: {error})"
+    )
 
 
 class Reader:

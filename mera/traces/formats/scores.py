@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mera.core.values import Json
+from mera.core.values import Json, digest
 from mera.traces.calls import Feedback, Origin
 from mera.traces.loose import as_name, as_object, as_text, decoded
 
@@ -11,7 +11,7 @@ from mera.traces.loose import as_name, as_object, as_text, decoded
 def feedback_in(record: Json, origin: Origin) -> Iterator[Feedback]:
     """A record's `feedback` is a value, an object, or a list of objects. It belongs to the record's own call."""
     given = decoded(record.get("feedback"))
-    origin.span_id = origin.span_id or origin.response_id or origin.source
+    origin.span_id = origin.span_id or digest(record)
     for item in given if isinstance(given, list) else [given]:
         if item not in (None, "", {}):
             yield feedback_of(item, origin)

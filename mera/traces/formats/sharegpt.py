@@ -52,9 +52,9 @@ def _messages(turn: Json) -> Iterator[Json]:
     elif role == "assistant":
         thoughts, text = _take("think", text)
         tagged, rest = _take("tool_call", text)
-        calls = [_calls(piece) for piece in tagged]
+        found = [_calls(piece) for piece in tagged]
         message = {"role": role, "content": text, "reasoning_content": "\n\n".join(thoughts)}
-        yield message | ({"content": rest, "tool_calls": [c for some in calls for c in some]} if all(calls) else {})
+        yield message | ({"content": rest, "tool_calls": [c for some in found for c in some]} if all(found) else {})
     elif role == "tool" or text.lstrip().startswith("<tool_response>"):
         for result in _take("tool_response", text)[0] or [text]:
             named = as_object(_literal(result))

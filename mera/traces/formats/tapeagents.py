@@ -52,7 +52,7 @@ class TapeAgentsReader(Reader):
         used: set[str] = set()
         for tape, (name, where, steps) in self._shelf.items("tapes"):
             logged = {id: row for id in steps if (row := self._shelf.get("calls", id) or self._shelf.get("beside", id))}
-            yield from (_call(*row, tape) for id, row in logged.items() if id not in used)
+            yield from (_call(row, tape) for id, row in logged.items() if id not in used)
             used.update(logged)
             if logged:  # The other steps' nodes called no model.
                 continue
@@ -61,7 +61,7 @@ class TapeAgentsReader(Reader):
                 continue
             for some in steps.values():
                 yield Rejected(Origin(where, trace_id=tape), f"the prompt is missing: {_NO_LOG}", dumps(some))
-        yield from (_call(*row, None) for id, row in self._shelf.items("calls") if id not in used)
+        yield from (_call(row, None) for id, row in self._shelf.items("calls") if id not in used)
 
     def _read_logs_beside(self, tape: Path) -> None:
         for path in sorted(set(tape.parent.glob("*tapedata.sqlite")) - self._logs):
@@ -72,7 +72,8 @@ class TapeAgentsReader(Reader):
                     self._shelf.put("beside", str(at(entry.value, "prompt_id")), [entry.where, entry.value])
 
 
-def _call(where: str, row: Json, tape: str | None) -> Item:
+def _call(shelved: tuple[str, Json], tape: str | None) -> Item:
+    where, row = shelved
     prompt, answer = as_object(row.get("prompt")), answer_of(row.get("output"), bare=False)
     answer.id = as_name(row.get("prompt_id") or prompt.get("id"))
     answer.model = as_name(at(row, "llm_info", "model_name"))

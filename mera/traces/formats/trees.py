@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from mera.core.chat import MalformedError
 from mera.core.values import Json, dumps
 from mera.traces.calls import Call, Item, Origin, Rejected
-from mera.traces.formats.reader import Reader
+from mera.traces.formats.reader import MISSHAPEN, Reader, reason_for
 from mera.traces.shelf import Shelf
 
 _NO_TIME = datetime.min.replace(tzinfo=UTC)
@@ -67,8 +66,8 @@ class TreeReader(Reader):
             origin = Origin(where, trace_id=trace, span_id=id)
             try:
                 self.describe(nodes[id], origin, fields)
-            except MalformedError as error:
-                nodes[id].call = Rejected(origin, str(error), dumps(fields))
+            except MISSHAPEN as error:
+                nodes[id].call = Rejected(origin, reason_for(error), dumps(fields))
         tape_name = next((node.tape_name for node in nodes.values() if node.tape_name), None)
         calls = _distinct(_outermost(nodes))
         for call in calls:
@@ -77,7 +76,7 @@ class TreeReader(Reader):
 
 
 def _outermost(nodes: dict[str, Node]) -> Iterator[Call | Rejected]:
-    tops = []
+    tops: list[Node] = []
     for node in nodes.values():
         if node.call:
             node.call.origin.tape_name = node.call.origin.tape_name or node.tape_name

@@ -72,7 +72,8 @@ def _span(given: Json) -> Span:
     events = [_event(event) for event in objects(first(given, "events", "span_events", "logs"))]
     parent = first(given, "parentSpanId", "parent_span_id", "parent_id", "parentSpanID", "parentId")
     references = (r.get("spanID") for r in objects(given.get("references")) if r.get("refType") == "CHILD_OF")
-    return _ids(given) | {
+    return {
+        **_ids(given),
         "parent": plain_id(parent or at(given, "parent", "span_id") or next(references, None)),
         "start": first(given, "startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime", "timestamp"),
         "attributes": attributes,
@@ -85,7 +86,7 @@ def _span(given: Json) -> Span:
 def _log_record(given: Json) -> Span:
     """An event that was sent apart from its span."""
     dropped = sum(as_count(given.get(key)) for key in _DROPPED)
-    return _ids(given) | {"events": [_event(given)], "dropped": dropped}
+    return {**_ids(given), "events": [_event(given)], "dropped": dropped}
 
 
 def _event(given: Json) -> Json:

@@ -1,0 +1,162 @@
+import asyncio
+import json
+import re
+
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mera.routing.router import OperatingPoint
+from mera.runtime.cascade import Student
+from mera.traces.privacy.finding import digits_of, luhn_sum, masked
+from mera.traces.privacy.redaction import PrivacySettings, Redactor
+from tests.helpers import ScriptedModel, Traces, calls, record, request, state_of, tool, write_log
+
+ALL = PrivacySettings(redact_pii=True)
+BODY = "Qm7Zp2Lk9Xw4Rt6Yh1Nb8Vc3"
+# In pieces, so that secret scanners pass over this file.
+KEY, EMAIL, CARD = "sk-proj-" + BODY, "Dana.Lee@shop.co.uk", "4111 1111 1111 1111"
+SENSITIVE = [
+    *(("use ", prefix + BODY, ".") for prefix in ("sk-proj-", "sk-ant-api03-", "ghp_", "xoxb-", "AIza", "sk_live_")),
+    ("id ", "AKIA" + "Q7Z2L9X4R6Y1N8V3", " "),
+    ("jwt ", f"eyJ{BODY}.eyJ{BODY}.{BODY}", ""),
+    ("-----BEGIN RSA PRIVATE " + "KEY-----\n", f"{BODY}\n{BODY}+/=", "\n-----END RSA PRIVATE KEY-----"),
+    ("postgres://app:", "hunter2", "@db/main"),
+    ("Authorization: Bearer ", BODY, ""),
+    ("AWS_SECRET_ACCESS_KEY=", f"{BODY}/{BODY}", "\n"),
+    ('{"x-api-key": ["', BODY, '"]}'),
+    ('{"password": "', "correct horse", '"}'),
+    ("my password is ", "hunter2!", "."),
+    ("write to\n", EMAIL, "."),
+    ("<", "zoë+x@bücher.de", ">"),
+    *(("pay with ", card, " 12/27") for card in (CARD, "5500-0000-0000-0004", "378282246310005")),
+    *(("at ", phone, ".") for phone in ("+1 415-555-2671", "(415) 555-2671", "+442079460958", "020 7946 0958")),
+    ('{"phone_number": ', "4155552671", "}"),
+]
+HARMLESS = [
+    "order 1234567890 and item 4983901480, ORD-415-555-2671",
+    "at 2026-09-21 14:13:20+02:00, or 01.02.2026 10.30, 1790000000000000000, from 10.128.100.1000",
+    "pi is 3.4111111111111111 and 4111 1111 1111 1112 fails its check",
+    "550e8400-e29b-41d4-a716-446655440000 call_Qm7Zp2Lk9Xw4Rt6Yh1Nb8Vc3",
+    'password = get_password(); api_key = os.environ["OPENAI_API_KEY"]; {"password": {"type": "string"}}',
+    "I forgot my password: please reset it. The task-management-and-planning desk is sk-learn-pipeline-with-scaler",
+    "@property and react@18.2.0, max_tokens: 100000000000000",
+]
+
+
+def redact(*texts, key=b"key"):
+    return Redactor(key, ALL.kinds).redact(texts)
+
+
+def form(text):
+    return re.sub(r"[^\W\d_]", "a", re.sub(r"\d", "0", text))
+
+
+def everything_stored(folder):
+    tables = [str(pq.read_table(path).to_pylist()) for path in folder.rglob("*.parquet")]
+    return "".join(tables + [path.read_text() for path in folder.rglob("*.json")])
+
+
+@pytest.mark.parametrize(("before", "value", "after"), SENSITIVE)
+def test_a_value_gets_one_stand_in_of_its_form_however_deep_in_json(before, value, after):
+    text = before + value + after
+    (plain,) = redact(text)
+    stand_in = plain.removeprefix(before).removesuffix(after)
+    assert (stand_in != value, form(stand_in)) == (True, form(value))
+    assert json.loads(json.loads(redact(json.dumps(json.dumps(text)))[0])) == plain
+    assert redact(text, key=b"another workload") != [plain]
+    assert masked(plain, ALL.kinds) == masked(text, ALL.kinds)
+
+
+@pytest.mark.parametrize("text", HARMLESS)
+def test_what_only_looks_like_one_is_kept(text):
+    assert redact(text, json.dumps(text)) == [text, json.dumps(text)]
+
+
+def test_one_value_in_other_spellings_gets_the_same_stand_in():
+    phones = redact("+1 (415) 555-2671", "415.555.2671", '{"to": "4155552671"}')
+    assert len({digits_of(phone)[-10:] for phone in phones}) == 1
+    assert len({text.lower() for text in redact(EMAIL, EMAIL.lower())}) == 1
+    spaced, bare = redact(CARD, digits_of(CARD))
+    assert (digits_of(spaced), luhn_sum(bare), bare[0]) == (bare, 0, "4")
+    assert len(set(redact(*(f"user{n}@shop.com" for n in range(500))))) == 500
+
+
+@given(
+    st.lists(
+        st.sampled_from([*map("".join, SENSITIVE), '"', "\\", "\n", "\\n", "é", " "]) | st.text(max_size=3), max_size=6
+    )
+)
+def test_json_stays_json(pieces):
+    text = "".join(pieces)
+    message = {"role": "user", "content": text, "arguments": json.dumps({"password": text, "n": 4111111111111111})}
+    redacted = json.loads(redact(json.dumps(message, ensure_ascii=False))[0])
+    assert (redacted.keys(), redacted["role"]) == (message.keys(), "user")
+    assert json.loads(redacted["arguments"])["n"] != 4111111111111111
+
+
+def test_nothing_is_stored_before_it_is_redacted(traces):
+    said = f"I am {EMAIL}, {KEY}, card {CARD}. It is swordfish"
+    asked = request(said, tools=[tool("login", password="string")], system=f"Our key: {KEY}", user=EMAIL)
+    asked.messages.append({"role": "tool", "content": json.dumps({"owner": EMAIL})})
+    good = record(asked, calls("login", user=EMAIL, password="swordfish"), feedback={"score": 0, "comment": EMAIL})
+    failed = {"request": {"body": request(f"{EMAIL} {CARD}").body}, "response": {"error": f"bad key {KEY}"}}
+    path = write_log(traces.folder / "log.jsonl", [good, failed, {"headers": {"Authorization": f"Bearer {BODY}"}}])
+    path.write_text(path.read_text() + json.dumps(failed)[:-30])
+    traces.privacy = ALL
+    result = traces.add_file(path)
+    assert (result.slices, result.quarantined) == (1, 3)
+    assert not re.search(f"{BODY}|{EMAIL}|{CARD}|swordfish", everything_stored(traces.lake.root) + result.summary)
+    ((text, arguments),) = traces.sql("SELECT request->>'$.messages[1].content', output->>'$..arguments' FROM slices")
+    assert all(value in text for value in json.loads(arguments[0]).values())
+
+
+def test_only_secrets_go_by_default_and_a_changed_setting_doubles_nothing(traces):
+    log = [record(request(f"{EMAIL} {KEY}"), "ok")]
+    traces.add(log)
+    stored = everything_stored(traces.lake.root)
+    assert (EMAIL in stored, BODY in stored) == (True, False)
+    traces.privacy = ALL
+    assert traces.add(log).duplicates == 1
+
+
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory):
+    """The fixed instructions and a tool name an address, and so does the customer's slot."""
+    tools = [tool("mail", to="string")]
+    tools[0]["function"]["description"] = "Such as jo@example.com"
+
+    def asked(n):
+        return request(f"Mail me, number {n}.", system=f"We are help@desk.com. This is user{n}@shop.com.", tools=tools)
+
+    traces = Traces(tmp_path_factory.mktemp("desk"))
+    traces.privacy = ALL
+    traces.add([record(asked(n), calls("mail", to=f"user{n}@shop.com")) for n in range(100, 160)])
+    state = state_of(traces.dataset(), point=OperatingPoint())
+    skills = {id: skill.model_copy(update={"grounded": ()}) for id, skill in state.skillbook.skills.items()}
+    state = state.model_copy(update={"skillbook": state.skillbook.model_copy(update={"skills": skills})})
+
+    def answer(request, to):
+        model = ScriptedModel(lambda _: f"mail\nto: {to}")
+        return asyncio.run(Student(state, model)(request)), model.chats
+
+    return traces, asked, answer
+
+
+def test_a_state_learned_from_stand_ins_serves_real_values(desk):
+    _, asked, answer = desk
+    attempt, chats = answer(asked(777), "user777@shop.com")
+    assert attempt.reply.tool_calls[0].parsed == {"to": "user777@shop.com"}
+    assert "user777@shop.com" in chats[0][0].text
+
+
+def test_a_stand_in_that_is_not_in_the_request_fails_its_check(desk):
+    traces, asked, answer = desk
+    recorded = traces.dataset().splits["train"][0]
+    fixed, own = re.findall(r"\w+@\w+\.com", recorded.request.instructions)
+    failed = "check failed: an e-mail address is not copied from the conversation"
+    assert answer(asked(777), own)[0].reason == failed
+    assert answer(recorded.request, own)[0].reply
+    # In replay this one is in the request, but only by heart could the student say it, and live it would be wrong.
+    assert answer(recorded.request, fixed)[0].reason == failed
