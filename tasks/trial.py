@@ -10,8 +10,8 @@ import torch
 from ray import tune
 
 from mera.core.values import Json
+from mera.models.adapters import hash_adapter
 from mera.models.student import BaseModelRef
-from mera.runtime.state import hash_adapter
 from mera.train.packing import Example
 from mera.train.settings import TrainSettings
 from mera.train.sft import Training, train_adapter

@@ -23,17 +23,19 @@ _GATED = _SHAPE | {"intermediate_size": 128, "num_key_value_heads": 2}
 ARCHITECTURES = {
     "llama": (transformers.LlamaConfig, _GATED, CHATML),
     "gpt2": (transformers.GPT2Config, _SHAPE, NO_SYSTEM_ROLE),
+    "qwen2": (transformers.Qwen2Config, _GATED, CHATML),
+    "qwen3": (transformers.Qwen3Config, _GATED | {"head_dim": 16}, CHATML),
     "windowed": (transformers.MistralConfig, _GATED | {"sliding_window": 16}, CHATML),
 }
 
 
-def make_tiny_model(folder, kind):
+def make_tiny_model(folder, kind, seed=0):
     config, shape, template = ARCHITECTURES[kind]
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=_tokenizer(), eos_token="<|endoftext|>")
     tokenizer.add_tokens(["<tool_call>"])
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder

@@ -12,7 +12,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from mera.core.errors import BrokenStateError, InputError, brief
+from mera.models.adapters import WEIGHTS
+from mera.models.probe import TOP_TOKENS, Prompts, Reading
 from mera.models.tree import PrefixTree, attention_bias
+
+_IMPOSSIBLE = -1e4
 
 
 def best_device() -> tuple[torch.device, torch.dtype]:
@@ -44,7 +48,7 @@ def load_base(folder: Path) -> Any:
 def merge_adapter(model: Any, folder: Path) -> Any:
     """PEFT only warns when an adapter's weights don't match, and then runs the bare model. This refuses."""
     try:
-        weights = load_file(folder / "adapter_model.safetensors")
+        weights = load_file(folder / WEIGHTS)
         adapted: Any = get_peft_model(model, LoraConfig.from_pretrained(str(folder)))
         expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         if unmatched := expected.keys() ^ weights.keys():
@@ -57,7 +61,18 @@ def merge_adapter(model: Any, folder: Path) -> Any:
         raise BrokenStateError(f"The adapter's weights don't load: {brief(error)}.") from error
 
 
-def tree_forward(model: Any, tree: PrefixTree, nodes: list[int], *, use_cache: bool = False) -> Any:
+@torch.no_grad()
+def read_probe(model: Any, prompts: Prompts) -> Reading:
+    reading = []
+    for prompt in prompts:
+        logits = model(input_ids=torch.tensor([prompt], device=model.device), use_cache=False).logits[0, -1].float()
+        # A model that has diverged is the gate's to reject, and a stored number must be finite.
+        top = logits.log_softmax(-1).nan_to_num(_IMPOSSIBLE, neginf=_IMPOSSIBLE).topk(TOP_TOKENS)
+        reading.append(tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
+    return tuple(reading)
+
+
+def tree_forward(model: Any, tree: PrefixTree, nodes: list[int]) -> Any:
     """The model's output, with logits at `nodes` alone."""
     device = model.device
     return model(
@@ -65,7 +80,7 @@ def tree_forward(model: Any, tree: PrefixTree, nodes: list[int], *, use_cache: b
         position_ids=torch.tensor([tree.depths], device=device),
         attention_mask=attention_bias(tree.visibility().to(device), model.dtype),
         logits_to_keep=torch.tensor(nodes, device=device),
-        use_cache=use_cache,
+        use_cache=False,
     )
 
 

@@ -1,7 +1,9 @@
 """What the cascade needs of a student."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
+
+CLOSED = "The student has been closed."
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,20 @@ class Completion:
     output_tokens: int
 
 
+@dataclass
+class Decoded:
+    tokens: list[int] = field(default_factory=list)
+    """Ends with the terminator if the answer finished."""
+    log_probability: float = 0.0
+
+    def add(self, token: int, log_probability: float) -> None:
+        self.tokens.append(token)
+        self.log_probability += log_probability
+
+    def ended(self, terminator: int, max_tokens: int) -> bool:
+        return self.tokens[-1:] == [terminator] or len(self.tokens) >= max_tokens
+
+
 class PromptTooLongError(Exception):
     """Raised before any work, so it costs nothing."""
 
@@ -31,3 +47,13 @@ class Model(Protocol):
     async def complete(self, chat: Chat, /) -> Completion:
         """Greedy decoding. Calls made together may be batched."""
         ...
+
+
+class ServingModel(Model, Protocol):
+    """Any event loop may call it. Cancelling `complete` stops its work."""
+
+    backend: str
+    """Where it runs. It equals `State.backend` if that is what the gate judged."""
+
+    async def close(self) -> None:
+        """Calls that are still running, and later ones, raise MeraError."""

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
 from mera.core.errors import InputError, brief
-from mera.models.protocol import Chat, Turn
+from mera.models.protocol import Chat, Completion, Decoded, PromptTooLongError, Turn
 
 _PLACEHOLDER = "@@mera{}@@"
 _PLACEHOLDERS = re.compile(r"@@mera(\d+)@@")
@@ -38,6 +38,7 @@ class ChatTokenizer:
         self._plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
         self._control = {token["id"] for token in spec["added_tokens"] if token["special"]}
         self._control.discard(self._full.unk_token_id)
+        self._longest_token = max(map(len, self._plain.get_vocab()))
         self._layouts: dict[tuple[str, ...], list[list[int]]] = {}
         self._has_system_role = self._accepts_system_role()
         self.terminator = self._find_terminator()
@@ -70,6 +71,17 @@ class ChatTokenizer:
         for turn, markup in zip(chat, between, strict=True):
             ids += self.encode(turn.text) + markup
         return ids
+
+    def prompt_within(self, chat: Chat, limit: int) -> list[int]:
+        # Encoding megabytes only to refuse them would hold up the event loop.
+        if sum(len(turn.text) for turn in chat) > limit * self._longest_token or len(ids := self.prompt(chat)) > limit:
+            raise PromptTooLongError
+        return ids
+
+    def completion(self, prompt: list[int], answer: Decoded) -> Completion:
+        finished = answer.tokens[-1] == self.terminator
+        text = self.decode(answer.tokens[:-1] if finished else answer.tokens)
+        return Completion(text, answer.log_probability, finished, len(prompt), len(answer.tokens))
 
     def answer(self, text: str) -> list[int]:
         return [*self.encode(text), self.terminator]

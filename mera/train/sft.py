@@ -10,7 +10,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from mera.core.stored import Record
-from mera.models.network import backend_name, load_base, supports_trees
+from mera.models.network import backend_name, load_base, read_probe, supports_trees
+from mera.models.probe import Probe, probe_prompts
+from mera.models.tokens import ChatTokenizer
 from mera.train.packing import Example, packed_loss, plain_loss, rows_of, shuffled_steps
 from mera.train.settings import TrainSettings
 
@@ -32,6 +34,8 @@ class Training(Record, frozen=True):
     seconds: float
     backend: str
     packed: bool
+    probe: Probe | None = None
+    """Set once training has ended."""
 
 
 def train_adapter(
@@ -46,6 +50,8 @@ def train_adapter(
     torch.manual_seed(settings.seed)
     network = load_base(base)
     packed = supports_trees(network)
+    prompts = probe_prompts(ChatTokenizer(base))
+    bare = read_probe(network, prompts)
     lora = LoraConfig(r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear")
     model: Any = get_peft_model(network, lora)  # Left in eval mode: dropout would make shared prefixes differ.
     weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -89,7 +95,7 @@ def train_adapter(
         if now + longest > deadline:
             break
     model.save_pretrained(output, save_embedding_layers=False)
-    return state
+    return state.model_copy(update={"probe": Probe(prompts=prompts, bare=bare, adapted=read_probe(model, prompts))})
 
 
 def _accumulate_gradients(model: Any, step: Sequence[Example], packed: bool) -> float:
