@@ -71,6 +71,7 @@ def train_adapter(plan: Plan, book: SkillBook) -> Trained:
     state = State(
         base=plan.base,
         adapter_files=result.metrics["adapter_files"],
+        probe=done.probe,
         limits=limits,
         backend=backend_name(),
         skillbook=served,

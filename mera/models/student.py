@@ -12,7 +12,8 @@ from mera.core.values import digest, file_digest
 
 CPU_STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_STUDENT = "Qwen/Qwen3-1.7B"
-_MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt")
+_TOKENIZER_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
+_MODEL_FILES = (*_TOKENIZER_FILES, "*.safetensors")
 
 
 class Limits(Record, frozen=True):
@@ -53,6 +54,10 @@ class BaseModelRef(Record, frozen=True):
             )
         return Path(self.name)
 
+    def tokenizer_folder(self) -> Path:
+        """As `folder`, but it downloads no weights."""
+        return self.folder() if self.local else _download(self.name, self.revision, _TOKENIZER_FILES)
+
 
 def pin_student(settings: StudentSettings, root: Path) -> BaseModelRef:
     """Find the student's files. A relative folder is taken from `root`."""
@@ -91,11 +96,11 @@ def default_student() -> str:
     return GPU_STUDENT if listing.returncode == 0 and "GPU" in listing.stdout else CPU_STUDENT
 
 
-def _download(name: str, revision: str) -> Path:
+def _download(name: str, revision: str, files: tuple[str, ...] = _MODEL_FILES) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=[*_MODEL_FILES], ignore_patterns="*/*"))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[*files], ignore_patterns="*/*"))
     except Exception as error:  # The client raises its own, httpx's and the system's errors.
         raise InputError(
             f"The student model {name!r} can't be found: it is no local folder, and Hugging Face gave "

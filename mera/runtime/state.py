@@ -1,28 +1,36 @@
 """A state: everything that decides an answer, immutable and named by its content."""
 
+import asyncio
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from mera.core.errors import BrokenStateError, MeraError
+from mera.core.errors import BrokenStateError, InputError, MeraError
 from mera.core.stored import Document
 from mera.core.values import digest, file_digest
-from mera.models.protocol import Model
+from mera.models.adapters import hash_adapter as hash_adapter
+from mera.models.probe import Probe
+from mera.models.protocol import ServingModel
+from mera.models.remote import RemoteSettings
 from mera.models.render import RENDERING
 from mera.models.student import BaseModelRef, Limits
 from mera.routing.router import OperatingPoint, Router
 from mera.skills.book import SkillBook
 from mera.verify.verifiers import Verifiers
 
+if TYPE_CHECKING:
+    from mera.models.remote_model import RemoteModel
+
 _FILE, _ADAPTER = "state.json", "adapter"
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class State(Document, frozen=True):
     base: BaseModelRef
     adapter_files: dict[str, str]
     """The SHA-256 of each."""
+    probe: Probe | None = None
+    """What training saw. States from before there were probes have none."""
     limits: Limits
     backend: str
     """The device and precision that the gate judged."""
@@ -37,21 +45,33 @@ class State(Document, frozen=True):
     def at(self, point: OperatingPoint | None) -> "State":
         return self.model_copy(update={"point": point})
 
-    def load_model(self, adapter: Path) -> Model:
+    def load_model(self, adapter: Path) -> ServingModel:
         from mera.models.local import LocalModel
 
         self.verify(adapter)
-        return LocalModel(self.base.folder(), adapter, self.limits)
+        return LocalModel(self.base.folder(), adapter, self.limits, self.probe)
+
+    async def connect(self, adapter: Path, remote: RemoteSettings) -> ServingModel:
+        """The student, verified and probed: on the remote server if there is one, else in this process."""
+        try:
+            if not remote.url:
+                return await asyncio.to_thread(self.load_model, adapter)
+            model = await asyncio.to_thread(self._remote_model, adapter, remote)
+        except InputError as error:  # The base model is missing or unreadable.
+            raise BrokenStateError(str(error)) from error
+        return await model.open()
+
+    def _remote_model(self, adapter: Path, remote: RemoteSettings) -> "RemoteModel":
+        from mera.models.remote_model import RemoteModel
+
+        self.verify(adapter)
+        return RemoteModel(self.base.tokenizer_folder(), adapter, self.limits, self.probe, remote)
 
     def verify(self, adapter: Path) -> None:
         if self.rendering != RENDERING:
             raise BrokenStateError(f"The state renders prompts in form {self.rendering}. Upgrade mera-ops.")
         if hash_adapter(adapter) != self.adapter_files:
             raise BrokenStateError("The adapter is corrupted: its files are not the ones that training wrote.")
-
-
-def hash_adapter(folder: Path) -> dict[str, str]:
-    return {name: file_digest(folder / name) for name in _ADAPTER_FILES if (folder / name).exists()}
 
 
 def save_state(state: State, adapter: Path, states: Path) -> Path:

@@ -1,4 +1,3 @@
-import asyncio
 import shutil
 
 import pytest
@@ -8,6 +7,7 @@ from mera.models.protocol import PromptTooLongError, Turn
 from mera.models.render import render
 from mera.models.student import CPU_STUDENT, Limits, StudentSettings, pin_student
 from tests.helpers import request
+from tests.models.students import complete
 
 pytestmark = pytest.mark.slow
 LIMITS = Limits(prompt_tokens=200, answer_tokens=12)
@@ -25,13 +25,6 @@ def adapter(tiny, tmp_path):
         return tmp_path / kind
 
     return make
-
-
-def complete(model, chats):
-    async def together():
-        return await asyncio.gather(*map(model.complete, chats))
-
-    return asyncio.run(together())
 
 
 @pytest.mark.parametrize(("kind", "packs"), [("llama", True), ("gpt2", True), ("windowed", False)])

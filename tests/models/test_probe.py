@@ -1,0 +1,65 @@
+import json
+import shutil
+
+import pytest
+
+from mera.core.errors import BrokenStateError
+from mera.models.adapters import WEIGHTS, hash_adapter
+from mera.runtime.state import State
+from tests.models.students import ANSWERS, Student, student
+
+pytestmark = pytest.mark.slow
+BARELY = {"epochs": 1, "learning_rate": 2e-5}
+
+
+def test_a_state_connects_in_process_to_the_back_end_that_trained_it(tiny):
+    trained = student(tiny("llama"))
+    assert trained.connect().backend == trained.state.backend
+    assert [answer.text for answer in trained.answers()][:3] == list(ANSWERS.values())[:3]
+
+
+@pytest.mark.parametrize("options", [{}, BARELY])
+@pytest.mark.parametrize("probed", [True, False])
+def test_an_adapter_that_is_not_applied_is_refused(tiny, monkeypatch, options, probed):
+    trained = student(tiny("llama"), **options)
+    trained = trained if probed else trained.changed(probe=None)
+    trained.connect()
+    monkeypatch.setattr("mera.models.local.merge_adapter", lambda network, folder: network)
+    with pytest.raises(BrokenStateError, match="not applied"):
+        trained.connect()
+
+
+def test_another_adapter_or_base_is_refused(tiny, tmp_path):
+    from tests.tiny import make_tiny_model
+
+    ours = student(tiny("llama"))
+    with pytest.raises(BrokenStateError, match="another adapter"):
+        student(tiny("llama"), seed=1).changed(probe=ours.state.probe).connect()
+    other = student(make_tiny_model(tmp_path / "other", "llama", seed=1), **BARELY)
+    with pytest.raises(BrokenStateError, match="base model"):
+        ours.changed(base=other.state.base).connect()
+
+
+@pytest.mark.parametrize("options", [{}, BARELY])
+def test_another_precision_passes_whichever_side_has_it(tiny, monkeypatch, options):
+    import torch
+
+    in_full = student(tiny("llama"), **options)
+    with monkeypatch.context() as patch:
+        patch.setattr("mera.models.network.best_device", lambda: (torch.device("cpu"), torch.bfloat16))
+        assert in_full.connect().backend == "cpu/bfloat16"
+        in_half = student(tiny("llama"), seed=2, **options)
+    assert in_half.connect().backend != in_half.state.backend
+
+
+def test_a_state_from_before_probes_loads_even_with_a_blank_adapter(tiny, tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    trained = student(tiny("llama"))
+    shutil.copytree(trained.adapter, tmp_path / "adapter")
+    path = tmp_path / "adapter" / WEIGHTS
+    save_file({name: array * ("lora_A" in name) for name, array in load_file(path).items()}, path)
+    stored = trained.state.model_dump(mode="json", exclude={"probe"}) | {"adapter_files": hash_adapter(path.parent)}
+    (tmp_path / "state.json").write_text(json.dumps(stored))
+    answers = Student(trained.base, path.parent, State.load(tmp_path / "state.json")).answers()
+    assert answers[0].text != trained.answers()[0].text
