@@ -24,7 +24,7 @@ def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
     judged = judge(trained.contender, routing, champion, plan.look, plan.data.splits["report"], settings, prices)
     scores = score(judged.report_outcomes, prices)
     content_hash = save_state(judged.state, trained.adapter, workload.states).name
-    workload.lineage.record(content_hash, plan.data)
+    workload.lineage.record(content_hash, plan.data, plan.look)
     return Report(
         **dict(scores),
         verdict=judged.decision.verdict,

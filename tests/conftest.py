@@ -28,3 +28,20 @@ def traces(tmp_path):
     from tests.helpers import Traces
 
     return Traces(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def loop():
+    from tests.gateway.rig import Loop
+
+    return Loop()
+
+
+@pytest.fixture
+def teacher(loop):
+    from tests.gateway.rig import ScriptedTeacher
+
+    teacher = ScriptedTeacher()
+    with loop.serving(teacher) as port:
+        teacher.url = f"http://127.0.0.1:{port}/v1"
+        yield teacher

@@ -69,7 +69,7 @@ def demo(session: Session, folder: Path) -> None:
         version, report = run_cycle(workload, [str(traffic)])
         if report.verdict == "admitted":
             registry = workload.registry()
-            promote(registry, registry.version(str(version)), workload.states)
+            promote(registry, registry.version(str(version)), workload.states, workload.live)
     promoted = f" Version {version} is now the champion." if report.verdict == "admitted" else ""
     _show(session, version, report, f"The traffic was synthetic.{promoted}\nNext: {session.command('report')}")
 

@@ -53,7 +53,7 @@ def sql(session: Session, query: str) -> None:
     from mera.traces.sql import query as run_query
 
     with session.workload() as workload:
-        rows = run_query(workload.lake.head(), query)
+        rows = run_query(workload.snapshot("if needed"), query)
     session.show(rows, "" if session.json else table_text(rows))
 
 
@@ -71,7 +71,7 @@ def export(session: Session, file: Path, split: str, signatures: tuple[str, ...]
     written = 0
     left_out: Counter[str] = Counter()
     with session.workload() as workload, atomic(file) as temporary, temporary.open("w", encoding="utf-8") as out:
-        for example in examples(workload.lake.head(), ("train", *HELD_OUT) if split == "all" else (split,), signatures):
+        for example in examples(workload.snapshot(), ("train", *HELD_OUT) if split == "all" else (split,), signatures):
             if isinstance(example, str):
                 left_out[example] += 1
             else:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from mera.cli import adapt, data, versions
+from mera.cli import adapt, adapters, data, serving, versions
 from mera.cli.session import Session, json_option
 from mera.cli.terminal import silence_exit
 from mera.cli.text import printable
@@ -28,6 +28,8 @@ _COMMANDS = [
     versions.report,
     versions.status,
     versions.promote,
+    serving.serve,
+    adapters.adapter,
 ]
 
 

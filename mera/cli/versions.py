@@ -1,5 +1,7 @@
 """Commands that inspect and release registered versions."""
 
+from dataclasses import asdict
+
 import click
 
 from mera.cli.session import Session, command
@@ -51,9 +53,12 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
 @command
 def status(session: Session) -> None:
     """Show what is live."""
+    from mera.workload.coverage import coverage
+
     with session.workload() as workload:
         registry = workload.registry()
-        aliases, latest = registry.aliases(), registry.latest()
+        aliases, latest, live = registry.aliases(), registry.latest(), workload.live.read().champion
+        covered = live and coverage(workload, workload.snapshot("never"), live)
     name, uri = workload.settings.workload.name, workload.mlflow_uri
     lines = {alias: f"version {number}" if number else "none" for alias, number in aliases.items()}
     if not aliases["champion"]:
@@ -63,6 +68,14 @@ def status(session: Session) -> None:
     )
     lines["MLflow"] = f"model {name} at {uri}"
     value = aliases | {"newest": latest and latest.number, "model_name": name, "mlflow_uri": uri}
+    value |= {
+        "coverage": covered and asdict(covered),
+        "warnings": [covered.warning] if covered and covered.warning else [],
+    }
+    if covered:
+        lines["coverage"] = f"{covered.student_share:.0%} of the last {covered.calls:,} calls"
+    if covered and covered.warning:
+        lines["WARNING"] = covered.warning
     session.show(value, "\n".join(f"{label:<9} {text}" for label, text in lines.items()))
 
 
@@ -80,7 +93,7 @@ def promote(session: Session, version: str, force: bool, reason: str) -> None:
         registry = workload.registry()
         found = registry.version(version)
         replaced = registry.aliases()["champion"]
-        promote_version(registry, found, workload.states, reason if force else None)
+        promote_version(registry, found, workload.states, workload.live, reason if force else None)
         aliases = registry.aliases()
     text = f"Version {found.number} is the champion."
     if replaced not in (None, found.number) and found.parent != str(replaced):

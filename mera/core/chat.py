@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from mera.core.values import Json, dumps, parse_container
+from mera.core.values import Json, parse_container
 
 INSTRUCTION_ROLES = ("system", "developer")
+STUDENT_MARK = "mera0student0"
+"""In the ids of the student's replies and tool calls."""
 
 
 def text_of(message: Json) -> str:
@@ -101,61 +103,4 @@ class Request:
 
 
 class MalformedError(ValueError):
-    """A request or message is not in OpenAI chat form. The text names the field."""
-
-
-def clean_request(body: Any) -> Request:
-    """Validate a request, and bring the older `functions` spelling up to date."""
-    if not isinstance(body, dict):
-        raise MalformedError("the request is not an object")
-    messages = body.get("messages")
-    if not isinstance(messages, list) or not messages:
-        raise MalformedError("the request has no `messages`")
-    body = {**body, "messages": [clean_message(m, f"messages[{i}]") for i, m in enumerate(messages)]}
-    if isinstance(functions := body.pop("functions", None), list):
-        body["tools"] = [{"type": "function", "function": function} for function in functions]
-    if choice := body.pop("function_call", None):
-        body["tool_choice"] = choice if isinstance(choice, str) else {"type": "function", "function": choice}
-    tools = body.get("tools") or []
-    if not isinstance(tools, list):
-        raise MalformedError("`tools` is not a list")
-    for index, tool in enumerate(tools):
-        if not isinstance(tool, dict):
-            raise MalformedError(f"`tools[{index}]` is not an object")
-        if (function := tool.get("function")) is not None:
-            _require_name(function, f"tools[{index}]")
-            if not isinstance(function.get("parameters") or {}, dict):
-                raise MalformedError(f"`tools[{index}].function.parameters` is not an object")
-    return Request(body)
-
-
-def clean_message(message: Any, where: str) -> Json:
-    """Validate a message. Tool calls come back with their arguments as JSON text."""
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise MalformedError(f"`{where}` has no `role`")
-    if not isinstance(message.get("content"), str | list | None):
-        message = {**message, "content": dumps(message["content"])}
-    if message["role"] == "function":
-        return {**message, "role": "tool"}
-    calls = message.get("tool_calls")
-    if not calls and message.get("function_call"):
-        message = dict(message)
-        calls = [{"type": "function", "function": message.pop("function_call")}]
-    if not calls:
-        return dict(message)
-    if not isinstance(calls, list):
-        raise MalformedError(f"`{where}.tool_calls` is not a list")
-    return {**message, "tool_calls": [_clean_call(call, f"{where}.tool_calls") for call in calls]}
-
-
-def _clean_call(call: Any, where: str) -> Json:
-    function: Any = call.get("function") if isinstance(call, dict) else None
-    _require_name(function, where)
-    arguments = function.get("arguments")
-    text = arguments if isinstance(arguments, str) else dumps(arguments or {})
-    return {**call, "function": {"name": function["name"], "arguments": text}}
-
-
-def _require_name(function: Any, where: str) -> None:
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise MalformedError(f"`{where}` has no function name")
+    """A record, request or message can't be read. The text names the field."""

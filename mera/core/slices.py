@@ -1,6 +1,7 @@
 """One recorded model call."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,3 +36,10 @@ class Slice:
     usage: Usage
     defect: str | None = None
     """Why the output is no key and no training target, such as being cut off."""
+    weight: float = 1.0
+    """How many calls it stands for: one over its chance of being in the sample."""
+
+
+def effective_size(slices: Sequence[Slice]) -> float:
+    """How many slices of equal weight would say as much (Kish)."""
+    return sum(s.weight for s in slices) ** 2 / sum(s.weight**2 for s in slices) if slices else 0.0

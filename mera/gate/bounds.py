@@ -1,7 +1,7 @@
 """Confidence limits on the drop in quality, for calls that are not independent within a tape."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -25,21 +25,28 @@ class Drop:
     """How many slices carry the evidence of one independent slice."""
 
     @classmethod
-    def of(cls, differences: Iterable[tuple[str, int]]) -> "Drop":
-        """From each slice's tape, and its teacher's score less the cascade's: 1, 0 or -1."""
-        lengths, sums, counts = Counter[str](), Counter[str](), Counter[int]()
-        for tape, difference in differences:
-            lengths[tape] += 1
-            sums[tape] += difference
-            counts[difference] += 1
+    def of(cls, differences: Iterable[tuple[str, int] | tuple[str, int, float]]) -> "Drop":
+        """From each slice's tape, its teacher's score less the cascade's (1, 0 or -1), and its weight if not 1."""
+        lengths: dict[str, float] = defaultdict(float)
+        sums: dict[str, float] = defaultdict(float)
+        counts: dict[int, float] = defaultdict(float)
+        squares = 0.0
+        for tape, difference, *rest in differences:
+            weight = rest[0] if rest else 1
+            lengths[tape] += weight
+            sums[tape] += weight * difference
+            counts[difference] += weight
+            squares += weight**2
         if not lengths:
             return cls(0)
-        mean = (counts[1] - counts[-1]) / lengths.total()
-        by_tape = sum((sums[tape] - mean * length) ** 2 for tape, length in lengths.items())
-        by_call = sum(n * (difference - mean) ** 2 for difference, n in counts.items())
+        total = sum(counts.values())
+        # In this unit the weights add up to Kish's effective sample size. With equal weights it is one slice.
+        unit, mean = squares / total, (counts[1] - counts[-1]) / total
+        by_tape = sum((sums[tape] - mean * length) ** 2 for tape, length in lengths.items()) / unit**2
+        by_call = sum(n * (difference - mean) ** 2 for difference, n in counts.items()) / unit
         # A few errors can't show whether errors cluster. So one long tape that failed whole is assumed.
-        guard = sum(m**3 for m in lengths.values()) / sum(m**2 for m in lengths.values())
-        return cls(lengths.total(), counts[1], counts[-1], max(1, (by_tape + guard**2) / (by_call + guard)))
+        guard = sum(m**3 for m in lengths.values()) / sum(m**2 for m in lengths.values()) / unit
+        return cls(total / unit, counts[1] / unit, counts[-1] / unit, max(1, (by_tape + guard**2) / (by_call + guard)))
 
     @property
     def observed(self) -> float:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from mera.core.slices import Usage
 from mera.core.stored import Record
-from mera.gate.replay import Outcome
+from mera.gate.replay import Outcome, share
 
 ATTEMPT_COST = 0.1
 """The paper's rule: a student's attempt costs a tenth of a teacher's call."""
@@ -31,15 +31,16 @@ class Prices(Record, frozen=True):
 
 
 def teacher_dollars(outcomes: Sequence[Outcome], prices: Prices) -> float:
-    return sum(prices.teacher(outcome.teacher_usage) for outcome in outcomes)
+    return sum(outcome.weight * prices.teacher(outcome.teacher_usage) for outcome in outcomes)
 
 
 def cost_ratio(outcomes: Sequence[Outcome], prices: Prices) -> float:
-    attempts = sum(prices.student(outcome.student_usage) for outcome in outcomes if outcome.student_usage)
-    return (attempts + sum(map(prices.teacher, _fallback_usage(outcomes)))) / teacher_dollars(outcomes, prices)
+    attempts = sum(o.weight * prices.student(o.student_usage) for o in outcomes if o.student_usage)
+    fallbacks = sum(weight * prices.teacher(usage) for weight, usage in _fallback_usage(outcomes))
+    return (attempts + fallbacks) / teacher_dollars(outcomes, prices)
 
 
-def _fallback_usage(outcomes: Sequence[Outcome]) -> Iterator[Usage]:
+def _fallback_usage(outcomes: Sequence[Outcome]) -> Iterator[tuple[float, Usage]]:
     """A turn that the student took never reached the teacher, so the teacher can't have cached it."""
     warm: dict[str, int] = {}
     missed: set[str] = set()
@@ -49,10 +50,11 @@ def _fallback_usage(outcomes: Sequence[Outcome]) -> Iterator[Usage]:
         if outcome.served:
             missed.add(tape)
         else:
-            yield replace(usage, cached_tokens=min(usage.cached_tokens, warm[tape])) if tape in missed else usage
+            cached = min(usage.cached_tokens, warm[tape]) if tape in missed else usage.cached_tokens
+            yield outcome.weight, replace(usage, cached_tokens=cached)
             warm[tape] = usage.input_tokens
             missed.discard(tape)
 
 
 def cost_ratio_1_to_10(outcomes: Sequence[Outcome]) -> float:
-    return sum(ATTEMPT_COST * (o.student_usage is not None) + (not o.served) for o in outcomes) / len(outcomes)
+    return share(outcomes, lambda o: ATTEMPT_COST * (o.student_usage is not None) + (not o.served))

@@ -10,7 +10,7 @@ from mera.core.stored import Record
 from mera.gate.bounds import Drop
 from mera.gate.cost import Prices, cost_ratio
 from mera.gate.looks import alpha_of
-from mera.gate.replay import Outcome
+from mera.gate.replay import Outcome, share
 from mera.routing.router import OperatingPoint
 from mera.traces.splits import HELD_OUT_SHARE
 
@@ -56,7 +56,7 @@ class Decision(Record, frozen=True):
 
 
 def drop_of(outcomes: Sequence[Outcome]) -> Drop:
-    return Drop.of((outcome.tape_id, outcome.teacher_right - outcome.right) for outcome in outcomes)
+    return Drop.of((o.tape_id, o.teacher_right - o.right, o.weight) for o in outcomes)
 
 
 def decide(
@@ -152,7 +152,7 @@ def _test(
     limit = drop.upper(alpha)
     return PointTest(
         point=point,
-        student_share=sum(outcome.served for outcome in outcomes) / len(outcomes),
+        student_share=share(outcomes, lambda outcome: outcome.served),
         drop=drop.observed,
         drop_limit=limit,
         cost_ratio=cost_ratio(outcomes, prices),

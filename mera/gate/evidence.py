@@ -18,7 +18,7 @@ def require_evidence(data: Dataset, earlier_looks: Mapping[str, int], settings: 
     if not data.signatures:
         raise InputError("The lake has no traces. Run `mera ingest PATH` first, or try `mera demo`.")
     look = plan_look(data.splits["gate"], earlier_looks, settings.budget)
-    perfect = Drop.of((slice.tape_id, 0) for slice in look.slices)
+    perfect = Drop.of((slice.tape_id, 0, slice.weight) for slice in look.slices)
     more = slices_short(perfect, look.number, settings)
     if more is None:
         raise InputError(f"No amount of traffic can prove a {settings.margin_text}. Raise gate.max_quality_drop.")
@@ -27,6 +27,7 @@ def require_evidence(data: Dataset, earlier_looks: Mapping[str, int], settings: 
             f" Earlier cycles looked at them {look.number - 1} times, and each look raises the bar.": look.number > 1,
             f" {data.seen_in_train:,} held-out slices repeat a training request and don't count.": data.seen_in_train,
             f" {data.superseded:,} held-out slices have a prompt that was since edited.": data.superseded,
+            " Behind the gateway, only calls in its holdout count.": data.sampled,
         }
         raise InputError(
             f"The gate split has {len(look.slices):,} slices in {len({s.tape_id for s in look.slices}):,} tapes, too "

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mera.core.slices import Slice
+from mera.core.slices import Slice, effective_size
 from mera.core.stored import Document
 
 FIRST_SHARE = 0.8
@@ -32,7 +32,7 @@ def plan_look(slices: Sequence[Slice], earlier: Mapping[str, int], budget: float
     """
     numbers = sorted({earlier.get(slice.tape_id, 0) + 1 for slice in slices}) or [1]
     looks = [Look(n, [slice for slice in slices if earlier.get(slice.tape_id, 0) < n]) for n in numbers]
-    return max(looks, key=lambda look: len(look.slices) / -math.log(alpha_of(look.number, budget)))
+    return max(looks, key=lambda look: effective_size(look.slices) / -math.log(alpha_of(look.number, budget)))
 
 
 class _Entry(Document, frozen=True):

@@ -1,7 +1,7 @@
 """Run the cascade over recorded slices, with the recording standing in for the teacher."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mera.core import progress
@@ -28,6 +28,7 @@ class Outcome:
     student_right: bool = False
     """An answer that can't be graded is not right."""
     reason: str = ""
+    weight: float = 1.0
 
     @property
     def served(self) -> bool:
@@ -48,16 +49,29 @@ class Outcome:
         return replace(self, confidence=None, reason=NOT_CONFIDENT)
 
 
+def share(outcomes: Sequence[Outcome], value: Callable[[Outcome], float]) -> float:
+    """The mean over the calls that the outcomes stand for."""
+    return sum(o.weight * value(o) for o in outcomes) / sum(o.weight for o in outcomes)
+
+
 def replay(student: Answerer, grade: Grade, slices: Sequence[Slice], stage: str) -> list[Outcome]:
     """One outcome per slice, in order. `stage` names the work in progress reports."""
+    return asyncio.run(replay_async(student, grade, slices, stage, len(slices)))
+
+
+async def replay_async(
+    student: Answerer, grade: Grade, slices: Sequence[Slice], stage: str, at_once: int
+) -> list[Outcome]:
     finished = instant = 0
+    turns = asyncio.Semaphore(at_once)
 
     async def one(slice: Slice) -> Outcome:
         async def teacher(request: Request, /) -> Attempt:
             return Attempt("teacher", slice.output, usage=slice.usage)
 
         nonlocal finished, instant
-        attempt, *_ = await run_cascade([student, teacher], slice.request)
+        async with turns:
+            attempt, *_ = await run_cascade([student, teacher], slice.request)
         # Slices that never reach the model end at once, and would make the time left look short.
         finished += attempt.usage is not None
         instant += attempt.usage is None
@@ -65,11 +79,8 @@ def replay(student: Answerer, grade: Grade, slices: Sequence[Slice], stage: str)
             progress.report(stage, finished / (len(slices) - instant), f"{finished + instant:,} of {len(slices):,}")
         return _outcome(slice, attempt, grade)
 
-    async def everything() -> list[Outcome]:
-        return await asyncio.gather(*map(one, slices))
-
     progress.report(stage, 0)
-    outcomes = asyncio.run(everything())
+    outcomes = await asyncio.gather(*map(one, slices))
     progress.report(stage, 1, f"{len(slices):,} slices")
     return outcomes
 
@@ -86,4 +97,5 @@ def _outcome(slice: Slice, attempt: Attempt, grade: Grade) -> Outcome:
         confidence=attempt.confidence,
         student_right=attempt.reply is not None and grade_slice(grade, slice, attempt.reply).outcome == "pass",
         reason=attempt.reason,
+        weight=slice.weight,
     )

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from mera.core.stored import Document, Record
-from mera.gate.cost import Prices, cost_ratio, cost_ratio_1_to_10, teacher_dollars
+from mera.gate.cost import Prices, cost_ratio, cost_ratio_1_to_10
 from mera.gate.decide import Decision, GateSettings, Ruling
-from mera.gate.replay import Outcome
+from mera.gate.replay import Outcome, share
 from mera.traces.dataset import Dataset
 
 
@@ -43,35 +43,34 @@ class Scores(Record, frozen=True):
 
 
 def score(outcomes: Sequence[Outcome], prices: Prices) -> Scores:
-    n = len(outcomes)
-    served = sum(o.served for o in outcomes)
-    wrong = [o for o in outcomes if o.false_accept]
-    tapes = len({o.tape_id for o in outcomes})
+    served, wrong = share(outcomes, lambda o: o.served), share(outcomes, lambda o: o.false_accept)
     ratio = cost_ratio(outcomes, prices)
     groups: dict[str, list[Outcome]] = defaultdict(list)
+    tapes: dict[str, float] = {}
     for outcome in outcomes:
         groups[outcome.signature].append(outcome)
+        tapes[outcome.tape_id] = max(outcome.weight, tapes.get(outcome.tape_id, 0))
     return Scores(
-        slices=n,
-        tapes=tapes,
-        quality=sum(o.right for o in outcomes) / n,
-        teacher_quality=sum(o.teacher_right for o in outcomes) / n,
-        student_share=served / n,
-        fallback_rate=sum(o.student_usage is not None and not o.served for o in outcomes) / n,
-        false_accept_rate=len(wrong) / n,
-        student_error_rate=len(wrong) / served if served else None,
-        tape_error_rate=len({o.tape_id for o in wrong}) / tapes,
-        ungradable_share=sum(not o.gradable for o in outcomes) / n,
-        estimated_usage_share=sum(o.teacher_usage.estimated for o in outcomes) / n,
+        slices=len(outcomes),
+        tapes=len(tapes),
+        quality=share(outcomes, lambda o: o.right),
+        teacher_quality=share(outcomes, lambda o: o.teacher_right),
+        student_share=served,
+        fallback_rate=share(outcomes, lambda o: o.student_usage is not None and not o.served),
+        false_accept_rate=wrong,
+        student_error_rate=wrong / served if served else None,
+        tape_error_rate=sum(tapes[id] for id in {o.tape_id for o in outcomes if o.false_accept}) / sum(tapes.values()),
+        ungradable_share=share(outcomes, lambda o: not o.gradable),
+        estimated_usage_share=share(outcomes, lambda o: o.teacher_usage.estimated),
         cost_ratio=ratio,
         cost_ratio_1_to_10=cost_ratio_1_to_10(outcomes),
-        saving_per_1000_calls=(1 - ratio) * teacher_dollars(outcomes, prices) / n * 1000,
+        saving_per_1000_calls=(1 - ratio) * share(outcomes, lambda o: prices.teacher(o.teacher_usage)) * 1000,
         teacher_reasons=dict(Counter(o.reason.partition(":")[0] for o in outcomes if not o.served).most_common()),
         signatures={
             id: SignatureScore(
                 slices=len(group),
-                student_share=sum(o.served for o in group) / len(group),
-                false_accept_rate=sum(o.false_accept for o in group) / len(group),
+                student_share=share(group, lambda o: o.served),
+                false_accept_rate=share(group, lambda o: o.false_accept),
             )
             for id, group in sorted(groups.items())
         },
@@ -131,6 +130,10 @@ def notes_on(scores: Scores, data: Dataset, training: TrainingFacts, prices: Pri
         "to agree with itself every time, so the verdict is conservative.": True,
         f"{scores.ungradable_share:.0%} of calls can't be graded (free text or a cut-off answer). They stay with the "
         "teacher, and count as errors if the student takes one.": scores.ungradable_share,
+        "Calls that the champion could have taken are judged on the gateway's holdout, each weighted by one over its "
+        "chance of being held out. Only such calls add evidence.": data.sampled,
+        f"{data.other_api:,} calls came through /v1/responses or /v1/messages, which the gateway always passes to the "
+        "teacher. The saving assumes that they are sent as chat completions.": data.other_api,
         f"Token counts are estimated for {scores.estimated_usage_share:.0%} of calls.": scores.estimated_usage_share,
         "Dollars use placeholder prices. Set yours under [prices] in mera.toml.": prices == Prices(),
         f"{data.seen_in_train:,} held-out slices repeat a training request, and were left out.": data.seen_in_train,

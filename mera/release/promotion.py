@@ -3,11 +3,14 @@
 from pathlib import Path
 
 from mera.core.errors import InputError
+from mera.release.live import Live, LiveRecord
 from mera.release.registry import Registry, Version
 from mera.runtime.state import open_state
 
 
-def promote(registry: Registry, version: Version, states: Path, forced_because: str | None = None) -> None:
+def promote(
+    registry: Registry, version: Version, states: Path, live: LiveRecord, forced_because: str | None = None
+) -> None:
     """Force overrides the gate's verdict. Nothing overrides a damaged state, or a changed check or model."""
     if version.verdict != "admitted" and not forced_because:
         raise InputError(
@@ -25,3 +28,5 @@ def promote(registry: Registry, version: Version, states: Path, forced_because: 
         if champion is not None:
             registry.set_alias("previous", champion)
         registry.set_alias("champion", version.number)
+    with live.locked():
+        live.write(Live(champion=version.released))

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from mera.core.chat import MalformedError, clean_request
+from mera.core.chat import STUDENT_MARK, MalformedError
 from mera.core.errors import InputError
-from mera.core.values import Json, parse_container
+from mera.core.values import Json
 from mera.runtime.cascade import Student, run_cascade
 from mera.runtime.state import adapter_of, open_state
+from mera.traces.dialects.requests import request_of
+from mera.traces.loose import as_object
 
 
 class StateModel:
@@ -34,13 +36,13 @@ class StateModel:
     async def _answer(self, body: Any) -> Json:
         body = body.get("request", body) if isinstance(body, dict) else body
         try:
-            request = clean_request(parse_container(body) if isinstance(body, str) else body)
+            request = request_of(as_object(body))
         except MalformedError as error:
             raise InputError(f"Not a chat completion request: {error}.") from error
         (attempt,) = await run_cascade([self._student], request)
         if attempt.reply is None:
             return {"served_by": "teacher", "reason": attempt.reason, "message": None}
-        message = attempt.reply.to_message(f"call_{uuid.uuid4().hex[:20]}")
+        message = attempt.reply.to_message(f"call_{STUDENT_MARK}{uuid.uuid4().hex[:20]}")
         return {"served_by": attempt.by, "reason": "", "message": message}
 
 

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 
 from mera.core.errors import InputError
 from mera.gate.report import Report
+from mera.release.live import Released
 
 ALIASES = ("champion", "canary", "previous")
 
@@ -24,6 +25,15 @@ class Version:
     content_hash: str
     report_id: str
     parent: str
+    forced_because: str
+
+    @property
+    def may_serve(self) -> bool:
+        return self.verdict == "admitted" or bool(self.forced_because)
+
+    @property
+    def released(self) -> Released:
+        return Released(version=self.number, content_hash=self.content_hash, report_id=self.report_id)
 
 
 class Registry:
@@ -72,12 +82,27 @@ class Registry:
         )
         return int(created.version)
 
+    def fetch(self, version: Version, state: Path, report: Path) -> None:
+        """Copy a version that was made on another machine out of MLflow's artifact store."""
+        if state.exists() and report.exists():
+            return
+        run = str(self._client.get_model_version(self._name, str(version.number)).run_id)
+        state.parent.mkdir(parents=True, exist_ok=True)
+        report.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=state.parent, prefix=".") as scratch:
+            for source, target in ((f"model/data/{state.name}", state), ("report.json", report)):
+                if not target.exists():
+                    Path(self._client.download_artifacts(run, source, scratch)).rename(target)
+
     def aliases(self) -> dict[str, int | None]:
         found = self._client.get_registered_model(self._name).aliases if self._exists() else {}
         return {alias: int(found[alias]) if alias in found else None for alias in ALIASES}
 
-    def set_alias(self, alias: str, number: int) -> None:
-        self._client.set_registered_model_alias(self._name, alias, str(number))
+    def set_alias(self, alias: str, number: int | None) -> None:
+        if number is None:
+            self._client.delete_registered_model_alias(self._name, alias)
+        else:
+            self._client.set_registered_model_alias(self._name, alias, str(number))
 
     def tag(self, number: int, key: str, value: str) -> None:
         self._client.set_model_version_tag(self._name, str(number), key, value)
@@ -118,7 +143,11 @@ class Registry:
                 raise
             return None
         return Version(
-            number, *(tags.get(key, "") for key in ("verdict", "reason", "content_hash", "report_id", "parent"))
+            number,
+            *(
+                tags.get(key, "")
+                for key in ("verdict", "reason", "content_hash", "report_id", "parent", "forced_because")
+            ),
         )
 
     def _exists(self) -> bool:

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from mera.core.chat import Reply, Request
+from mera.core.errors import brief
 from mera.core.slices import Usage
+from mera.core.values import Json
 from mera.models.answers import read_answer
 from mera.models.protocol import Chat, Completion, Model, PromptTooLongError
 from mera.models.support import unsupported
@@ -17,7 +19,7 @@ from mera.verify.agreement import is_free_text
 from mera.verify.grounding import check_grounding
 
 logger = logging.getLogger(__name__)
-NOT_CONFIDENT = "not confident"
+NOT_CONFIDENT, UNKNOWN, FAILED = "not confident", "unknown signature", "student failed"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Attempt:
     """None where no model ran."""
     signature: str | None = None
     confidence: float | None = None
+    verdicts: Json = field(default_factory=dict)
+    """On the model's answer, whether or not it was served."""
 
 
 class Answerer(Protocol):
@@ -59,7 +63,7 @@ class Student:
         state, point = self._state, self._state.point
         known = state.skillbook.prompt_for(request)
         if known is None:
-            return Attempt("student", reason="unknown signature")
+            return Attempt("student", reason=UNKNOWN)
         skill, chat = known
         signature = skill.signature.id
         if needs := unsupported(request):
@@ -70,18 +74,23 @@ class Student:
             completion = await self._model.complete(chat)
         except PromptTooLongError:
             return Attempt("student", reason="prompt too long", signature=signature)
-        except Exception:
-            logger.exception("The student failed")
+        except Exception as error:
+            logger.error("The student failed: %s: %s", type(error).__name__, brief(error))
             usage = Usage.estimate(sum(len(turn.text) for turn in chat), 0)
-            return Attempt("student", reason="student failed", usage=usage, signature=signature)
+            return Attempt("student", reason=FAILED, usage=usage, signature=signature)
 
         usage = Usage(completion.input_tokens, completion.output_tokens)
         outcome = self._checked(request, skill, chat, completion)
-        if isinstance(outcome, str):
-            return Attempt("student", reason=outcome, usage=usage, signature=signature)
-        if not point.trusts(completion.confidence):
-            return Attempt("student", reason=NOT_CONFIDENT, usage=usage, signature=signature)
-        return Attempt("student", outcome, usage=usage, signature=signature, confidence=completion.confidence)
+        trusted = point.trusts(completion.confidence)
+        verdicts = {
+            "checks": "fail" if isinstance(outcome, str) else "pass",
+            "confidence": "pass" if trusted else "fail",
+            "log_probability": completion.confidence,
+        }
+        attempt = Attempt("student", usage=usage, signature=signature, verdicts=verdicts)
+        if isinstance(outcome, str) or not trusted:
+            return replace(attempt, reason=outcome if isinstance(outcome, str) else NOT_CONFIDENT)
+        return replace(attempt, reply=outcome, confidence=completion.confidence)
 
     def _checked(self, request: Request, skill: Skill, chat: Chat, completion: Completion) -> Reply | str:
         """The reply, or why it may not be served."""

@@ -52,6 +52,9 @@ class SkillBook(Record, frozen=True):
         skill = self.skills[match.signature]
         return skill, render(request, skill.text, match.values)
 
+    def knows(self, request: Request) -> bool:
+        return self._matcher.match(request) is not None
+
     def check_stand_ins(self, skill: Skill, chat: Chat, reply: Reply) -> Verdict:
         """The skill's own examples don't count as a source: their stand-ins belong to other people's calls."""
         shown = [chat[0].text.removeprefix(skill.text), *(turn.text for turn in chat[1:])]

@@ -43,6 +43,8 @@ class Call:
     defect: str | None = None
     has_instructions: bool = False
     """Whether a Responses request's system message came from `instructions`, which the next call doesn't inherit."""
+    served: Json | None = None
+    """How the gateway dealt with it."""
 
 
 @dataclass(slots=True)
@@ -53,6 +55,10 @@ class Feedback:
     name: str
     value: Any
     comment: str | None = None
+    call: str | None = None
+    """A slice's id or a response's, where the sender knew one."""
+    tape: str | None = None
+    """A `tape_id`, or a tape's name."""
 
 
 @dataclass(slots=True)
@@ -62,8 +68,10 @@ class Rejected:
     origin: Origin
     reason: str
     text: str
-    failed: Request | None = None
-    """The request, where the provider answered it with an error."""
+    request: Request | None = None
+    """Where that much could be read."""
+    failed: bool = False
+    """Whether the provider answered that request with an error."""
 
 
 @dataclass(slots=True)
@@ -89,14 +97,25 @@ def call_of(origin: Origin, request: Any, answer: Answer, settings: Json | None 
         return Rejected(origin, failure or str(error), dumps({"request": request, "output": answer.message}))
     if "metadata" in asked.body:
         origin.tape_name = origin.tape_name or tape_name_in(asked.body["metadata"])
+    if conversation := asked.body.get("conversation"):
+        origin.tape_name = origin.tape_name or as_name(as_object(conversation).get("id") or conversation)
+    if not failure and (lack := _what_is_missing(asked)):
+        return Rejected(origin, f"the prompt is missing {lack}", dumps([asked.body, answer.message]), asked)
     if failure or answer.message is None:
         text = dumps({"request": asked.body})
-        return Rejected(origin, failure or answer.problem, text, asked if failure else None)
+        return Rejected(origin, failure or answer.problem, text, asked, bool(failure))
     model = answer.model or as_name(asked.body.get("model"))
     call = Call(origin, asked, answer.message, model, answer.usage, answer.defect)
     if origin.response_id and origin.response_id.startswith("resp"):
         call.has_instructions = bool(as_object(request).get("instructions") or (settings or {}).get("instructions"))
     return call
+
+
+def _what_is_missing(request: Request) -> str | None:
+    if "conversation" in request.body or "cachedContent" in request.body or "cached_content" in request.body:
+        return "the history that only the provider holds"
+    last = request.messages[-1]
+    return "the user's text" if last["role"] == "user" and not last["content"] else None
 
 
 def tape_name_in(*places: Any) -> str | None:

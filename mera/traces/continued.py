@@ -1,11 +1,11 @@
 """Responses API calls that send only their new input, and name the call before for the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import asdict
 
 from mera.core.chat import Request
 from mera.core.slices import Usage
-from mera.core.values import dumps
+from mera.core.values import Json, dumps
 from mera.traces.calls import Call, Origin, Rejected
 from mera.traces.formats.conversations import MAX_MESSAGES
 from mera.traces.shelf import Shelf
@@ -13,6 +13,9 @@ from mera.traces.times import parse_time
 
 _PREVIOUS = "previous_response_id"
 _NOT_HERE = f"the prompt is missing its history: ingest it together with the call that {_PREVIOUS} names"
+
+Stored = Callable[[Collection[str]], Iterable[tuple[str, list[Json]]]]
+"""Gives the conversations after those responses that it has."""
 
 
 def is_chained(call: Call) -> bool:
@@ -40,8 +43,10 @@ class Continuations:
             self._histories.put("", id, [*call.request.messages[call.has_instructions :], output])
         return False
 
-    def finish(self) -> Iterator[Call | Rejected]:
+    def finish(self, stored: Stored | None = None) -> Iterator[Call | Rejected]:
         waiting = dict.fromkeys(self._waiting.groups())
+        for id, messages in stored(waiting) if stored and waiting else ():
+            self._histories.put("", id, messages)
         ready = [id for id in waiting if self._histories.get("", id) is not None]
         while ready:
             del waiting[id := ready.pop()]

@@ -1,13 +1,13 @@
 """What a cycle reads from a snapshot: each split's slices, less those that are no evidence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
 from mera.core.chat import Reply, Request
-from mera.core.slices import Slice, Split, Usage
+from mera.core.slices import Slice, Split, Usage, effective_size
 from mera.core.values import digest
 from mera.traces.calls import Call, Refused, Rejected
 from mera.traces.identity import gist, link_of
@@ -23,6 +23,9 @@ from mera.traces.sql import PLACE, connect
 from mera.traces.tapes import assign_tapes
 from mera.traces.templates import SETTLED_TAPES
 
+_COLUMNS = (
+    "id, tape_id, signature, request, output, input_tokens, output_tokens, cached_tokens, usage_estimated, defect"
+)
 _SEARCHED = 20
 """How many times its limit a held-out split is searched for slices that don't repeat training."""
 
@@ -39,6 +42,10 @@ class Dataset:
     """Held-out slices left out because their prompt has since been edited."""
     redacted: tuple[Kind, ...] = ()
     """The kinds of value that have stand-ins."""
+    sampled: bool = False
+    """Whether a champion has been taking calls, so that only a sample of its kind of call has keys."""
+    other_api: int = 0
+    """Calls that the gateway recorded from an API on which it doesn't serve the student."""
 
 
 def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
@@ -46,25 +53,44 @@ def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
     with connect(snapshot) as db:
         records = db.sql("SELECT id, record FROM _signatures").fetchall()
         signatures = {id: Signature.model_validate_json(record) for id, record in records}
-        columns = "id, tape_id, split, signature, timestamp"
+        columns = "id, tape_id, split, signature, timestamp, served_by, key_chance"
         db.execute(f"CREATE TABLE places AS SELECT {columns}, {PLACE} AS place FROM _slices")
         retired = _retired(db)
         train = list(_newest_first(db, "train", max_slices["train"], []))
         trained_on = {_request_key(slice) for slice in train}
         splits: dict[Split, list[Slice]] = {"train": train}
         seen = 0
+        ((rarest, sampled, other_api),) = db.sql(
+            "SELECT coalesce(min(key_chance) FILTER (key_chance > 0), 1), count(*) FILTER (key_chance < 1), "
+            "count(*) FILTER (api <> 'chat') FROM _calls"
+        ).fetchall()
         for split in HELD_OUT:
-            kept = splits[split] = []
-            for slice in _newest_first(db, split, _SEARCHED * max_slices[split], retired):
-                if len(kept) >= max_slices[split] and slice.tape_id != kept[-1].tape_id:
-                    break
-                if _request_key(slice) in trained_on:
-                    seen += 1
-                else:
-                    kept.append(slice)
+            # Thinning the plentiful calls to the holdout's rate evens the weights out, but leaves fewer slices.
+            samples = (
+                _held_out(db, split, max_slices[split], retired, rate, trained_on) for rate in sorted({1.0, rarest})
+            )
+            splits[split], repeats = max(samples, key=lambda sample: effective_size(sample[0]))
+            seen += repeats
         count = "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
         ((superseded,),) = db.execute(count, [retired]).fetchall()
-    return Dataset(snapshot.manifest.id, signatures, splits, seen, superseded, snapshot.manifest.redacted)
+    manifest = snapshot.manifest
+    return Dataset(manifest.id, signatures, splits, seen, superseded, manifest.redacted, sampled > 0, other_api)
+
+
+def _held_out(
+    db: Any, split: Split, limit: int, retired: Sequence[str], rate: float, trained_on: set[str]
+) -> tuple[list[Slice], int]:
+    """The slices, and how many were passed over for repeating a training request."""
+    kept: list[Slice] = []
+    seen = 0
+    for slice in _newest_first(db, split, _SEARCHED * limit, retired, rate):
+        if len(kept) >= limit and slice.tape_id != kept[-1].tape_id:
+            break
+        if _request_key(slice) in trained_on:
+            seen += 1
+        else:
+            kept.append(slice)
+    return kept, seen
 
 
 def _retired(db: Any) -> list[str]:
@@ -84,27 +110,43 @@ def _retired(db: Any) -> list[str]:
     return [id for (id,) in rows]
 
 
-def _newest_first(db: Any, split: Split, limit: int, without: Sequence[str]) -> Iterator[Slice]:
-    rows = db.execute(
-        """
+def _newest_first(db: Any, split: Split, limit: int, without: Sequence[str], rate: float = 0) -> Iterator[Slice]:
+    """Given a `rate`, a fair sample in which no call had a better chance than that.
+
+    The teacher's fallbacks are left out of it. They are the champion's hardest calls, and good only for training.
+    """
+    db.execute(
+        f"""
         WITH ranked AS (
             SELECT id, place, max(place) OVER (PARTITION BY tape_id) AS newest FROM places
-            WHERE split = ? AND NOT list_contains(?::VARCHAR[], signature)
-        ), chosen AS (SELECT * FROM ranked QUALIFY rank() OVER (ORDER BY newest DESC) <= ?)
-        SELECT id, tape_id, signature, request, output,
-               input_tokens, output_tokens, cached_tokens, usage_estimated, defect
-        FROM chosen JOIN _slices USING (id) WHERE served_by = 'teacher' ORDER BY newest DESC, place
+            WHERE split = $split AND served_by = 'teacher' AND NOT list_contains($without::VARCHAR[], signature)
+              AND ($rate = 0 OR (key_chance > 0 AND (md5_number_lower(tape_id) % 1000000) * key_chance < 1e6 * $rate))
+        ), chosen AS (SELECT * FROM ranked QUALIFY rank() OVER (ORDER BY newest DESC) <= $limit)
+        SELECT {_COLUMNS}, if($rate = 0, 1, 1 / least(key_chance, $rate))
+        FROM chosen JOIN _slices USING (id) ORDER BY newest DESC, place
         """,
-        [split, list(without), limit],
+        {"split": split, "without": list(without), "limit": limit, "rate": float(rate)},
     )
+    return _slices(db)
+
+
+def _slices(rows: Any) -> Iterator[Slice]:
     tool_lists: dict[str, Any] = {}
     while batch := rows.fetchmany(1000):
-        for id, tape_id, signature, request, output, *usage, defect in batch:
+        for id, tape_id, signature, request, output, *usage, defect, weight in batch:
             body = orjson.loads(request)
             if "tools" in body:  # Most of a request's memory, and the same throughout a signature.
                 body["tools"] = tool_lists.setdefault(signature, body["tools"])
             reply = Reply.from_message(orjson.loads(output))
-            yield Slice(id, tape_id, signature, Request(body), reply, Usage(*usage), defect)
+            yield Slice(id, tape_id, signature, Request(body), reply, Usage(*usage), defect, weight)
+
+
+def slices_by_id(snapshot: Snapshot, weights: Mapping[str, float]) -> list[Slice]:
+    """Those of them that have not been forgotten."""
+    with connect(snapshot) as db:
+        wanted = "SELECT unnest(?::VARCHAR[]) AS id, unnest(?::DOUBLE[]) AS weight"
+        query = f"SELECT {_COLUMNS}, weight FROM _slices JOIN ({wanted}) USING (id) ORDER BY position"
+        return list(_slices(db.execute(query, [list(weights), list(weights.values())])))
 
 
 def _request_key(slice: Slice) -> str:

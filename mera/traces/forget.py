@@ -26,7 +26,7 @@ WITH calls AS (SELECT * FROM _calls JOIN _links USING (id)), named AS (
     SELECT tape_id, min(depth) AS depth, min(timestamp) AS timestamp FROM named GROUP BY tape_id
 )
 -- A tape's later calls repeat its earlier ones in their history.
-SELECT c.id, c.tape_id, c.trace, c.asked FROM calls c JOIN starts s USING (tape_id)
+SELECT c.id, c.tape_id, c.trace, c.asked, c."end" FROM calls c JOIN starts s USING (tape_id)
 WHERE c.id IN (SELECT id FROM named)
    OR (c.parent IS NOT NULL AND coalesce(c.timestamp >= s.timestamp, c.depth > s.depth))
 """
@@ -35,15 +35,17 @@ SELECT id FROM _quarantine
 WHERE ($everything AND reason IS NOT NULL)
    OR list_contains($tapes, tape_id) OR list_contains($tapes, trace) OR {_IN_RANGE}
    OR tape_id IN (SELECT tape_id FROM chosen) OR trace IN (SELECT trace FROM chosen)
-   OR asked IN (SELECT asked FROM chosen)
+   OR parent IN (SELECT unnest([asked, "end"]) FROM chosen)
 """
 _KNOWN = """
-FROM (SELECT tape_id, trace FROM _links UNION ALL SELECT tape_id, trace FROM _quarantine)
+FROM (SELECT tape_id, trace FROM _links UNION ALL SELECT tape_id, trace FROM _quarantine
+      UNION ALL SELECT tape_id, trace FROM _feedback)
 WHERE list_has_any(?, [tape_id, trace]) LIMIT 1
 """
-_FEEDBACK = """
+_FEEDBACK = f"""
 SELECT id FROM _attached
-WHERE list_contains($tapes, tape_id) OR slice_id IN (SELECT id FROM chosen)
+WHERE list_contains($tapes, tape_id) OR list_contains($tapes, trace) OR {_IN_RANGE}
+   OR slice_id IN (SELECT id FROM chosen)
    OR (slice_id IS NULL AND tape_id IN (SELECT tape_id FROM chosen))
 """
 
@@ -70,13 +72,12 @@ class Forgotten:
 def forget(lake: Lake, selection: Selection, *, dry_run: bool = False) -> Forgotten:
     """A call's link stays. It holds only hashes, and keeps the next ingest of the same file from bringing it back."""
     since, until = (time.replace(tzinfo=None) for time in selection.span) if selection.span else (None, None)
-    tapes = {"tapes": [*selection.tapes, *map(named_tape, selection.tapes), ""]}
-    wanted = tapes | {"since": since, "until": until}
+    wanted = {"tapes": [*selection.tapes, *map(named_tape, selection.tapes), ""], "since": since, "until": until}
     with lake.writing() as head:
         with connect(head) as db:
             calls = db.execute(_CALLS, wanted).sql("SELECT id, tape_id FROM chosen").fetchall()
             bad = db.execute(_QUARANTINE, wanted | {"everything": selection.quarantine}).fetchall()
-            feedback = db.execute(_FEEDBACK, tapes).fetchall()
+            feedback = db.execute(_FEEDBACK, wanted).fetchall()
             unknown = [
                 name for name in selection.tapes if not db.execute(_KNOWN, [[name, named_tape(name)]]).fetchone()
             ]

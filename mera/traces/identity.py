@@ -20,8 +20,7 @@ def link_of(call: Call, frame: Frame) -> Link:
     origin, messages, output = call.origin, call.request.messages, call.output
     asked, parent, cites = conversation_names(messages)
     end = digest([asked, gist(output)])
-    issued = output["tool_calls"][0]["id"] if "tool_calls" in output else None
-    issued = issued if issued and _is_random(issued) else None
+    issued = issued_id(output)
     # The content is part of every id, because mocks and some proxies give every response the same one.
     if issued:
         anonymous = digest([issued, end])
@@ -40,6 +39,11 @@ def link_of(call: Call, frame: Frame) -> Link:
     tape_id = named_tape(origin.tape_name) if origin.tape_name else None
     trace = named_tape(origin.trace_id) if origin.trace_id else None
     return Link(id, end, parent, asked, len(messages), tape_id, alias, trace, issued, cites)
+
+
+def issued_id(answer: Json) -> str | None:
+    id = answer["tool_calls"][0]["id"] if "tool_calls" in answer else None
+    return id if id and _is_random(id) else None
 
 
 def conversation_names(messages: list[Json]) -> tuple[str, str | None, str | None]:

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from mera.core.values import dumps
 from mera.traces.calls import Call, Feedback, Item, Rejected
-from mera.traces.identity import link_of
+from mera.traces.formats.reader import MISSHAPEN, reason_for
 from mera.traces.lake import Lake
 from mera.traces.privacy.redaction import PrivacySettings, Redactor
 from mera.traces.reading import Reading
 from mera.traces.rows import RowMaker
 from mera.traces.settings import IngestSettings
-from mera.traces.signatures import Frame
 from mera.traces.signing import with_signatures
 from mera.traces.skimming import Skimmer
 from mera.traces.sources import Source
@@ -41,6 +41,8 @@ class Ingested:
         counts = f"{self.slices:,} new slices in {self.tapes:,} tapes, {self.duplicates:,} duplicates"
         feedback = f", {self.feedback:,} pieces of feedback" if self.feedback else ""
         lines = [f"{counts}, {self.quarantined:,} quarantined{feedback}."]
+        if not (self.slices or self.duplicates or self.quarantined or self.feedback):
+            lines.append("The input holds no model call. For spans, check that your tracer records model calls.")
         lines += [f"{problem}. Kept in quarantine." for problem in self.problems]
         if self.problems:
             lines.append('To list them all: mera sql "SELECT source, reason FROM quarantine"')
@@ -58,7 +60,7 @@ def ingest(
 ) -> Ingested:
     key = lake.redaction_key()
     rows = RowMaker(Redactor(key, privacy.kinds))
-    with lake.writing() as head, _rare_collections():
+    with lake.writing() as head, rare_collections():
         with Writer(head) as writer:
             with Skimmer(writer, settings, key, privacy.kinds) as skimmer:
                 result = _write(Reading(settings, skimmer).read(sources), rows, writer)
@@ -73,10 +75,12 @@ def _write(items: Iterable[Item], rows: RowMaker, writer: Writer) -> Ingested:
     result = Ingested()
     for item in items:
         if isinstance(item, Call):
-            frame = Frame.of(item.request)
-            link = link_of(item, frame)
-            writer.add_call(link, rows.call(link.id, item, frame))
-        elif isinstance(item, Rejected):
+            try:
+                writer.add_call(*rows.linked(item))
+                continue
+            except MISSHAPEN as error:
+                item = Rejected(item.origin, reason_for(error), dumps([item.request.body, item.output]))
+        if isinstance(item, Rejected):
             writer.add("quarantine", row := rows.rejected(item))
             result.quarantined += 1
             if len(result.problems) < _SHOWN:
@@ -90,7 +94,7 @@ def _write(items: Iterable[Item], rows: RowMaker, writer: Writer) -> Ingested:
 
 
 @contextmanager
-def _rare_collections() -> Iterator[None]:
+def rare_collections() -> Iterator[None]:
     """Parsed JSON has no cycles, and searching it for them would take a third of an ingest's time."""
     thresholds = gc.get_threshold()
     gc.set_threshold(1_000_000)

@@ -29,6 +29,8 @@ class Manifest(Document, frozen=True):
     files: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
     redacted: tuple[Kind, ...] = ()
     """The kinds of value that have stand-ins somewhere in the lake."""
+    unmined: bool = False
+    """Whether the gateway has added calls since signatures were last mined."""
 
     @property
     def id(self) -> str:
@@ -110,10 +112,10 @@ class Lake:
         return Snapshot(self.root, Manifest.load(path) if path.exists() else Manifest())
 
     @contextmanager
-    def writing(self) -> Iterator[Snapshot]:
+    def writing(self, wait_seconds: float = -1) -> Iterator[Snapshot]:
         """The head, held against other writers. The lock dies with its process."""
         self.root.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.root / "lock"):
+        with FileLock(self.root / "lock", timeout=wait_seconds):
             yield self.head()
 
     def commit(self, snapshot: Snapshot) -> None:

@@ -8,8 +8,8 @@ from itertools import chain
 from mera.core import progress
 from mera.core.errors import InputError
 from mera.core.values import Json
-from mera.traces.calls import Call, Item, Origin, Refused, Rejected
-from mera.traces.continued import Continuations
+from mera.traces.calls import Call, Item, Origin, Refused, Rejected, tape_name_in
+from mera.traces.continued import Continuations, Stored
 from mera.traces.files import read_entries
 from mera.traces.files.entry import MAX_BARREN_LINES, Entry, UnreadableError
 from mera.traces.files.json_records import Skim
@@ -17,7 +17,7 @@ from mera.traces.formats import OWN_COLUMNS, readers_for
 from mera.traces.formats.log import LogReader
 from mera.traces.formats.reader import MISSHAPEN, Reader, reason_for
 from mera.traces.formats.table import TableReader
-from mera.traces.loose import objects
+from mera.traces.loose import at, objects
 from mera.traces.settings import IngestSettings
 from mera.traces.shelf import Shelf
 from mera.traces.sources import STAGE, Source
@@ -53,13 +53,13 @@ class Reading:
         if refused and not anything:
             raise InputError("\n".join(f"{name} can't be ingested: {why}." for name, why in [*refused.items()][:10]))
 
-    def finished(self, items: Iterable[Item]) -> Iterator[Item]:
+    def finished(self, items: Iterable[Item], stored: Stored | None = None) -> Iterator[Item]:
         """The items, and then those that were waiting for the end."""
         continuations = Continuations()
         for item in chain(items, chain.from_iterable(reader.finish() for reader in self._readers)):
             if type(item) is not Call or not continuations.holds(item):
                 yield item
-        yield from continuations.finish()
+        yield from continuations.finish(stored)
 
     def _is_header(self, names: Sequence[str]) -> bool:
         return self._table.is_header(names) or (not self._settings.columns and not OWN_COLUMNS.isdisjoint(names))
@@ -161,7 +161,11 @@ def _guarded(items: Iterable[Item], entry: Entry) -> Iterator[Item]:
 
 
 def _rejected(entry: Entry, error: Exception) -> Rejected:
-    return Rejected(Origin(entry.where), reason_for(error), entry.excerpt)
+    return Rejected(
+        Origin(entry.where, None, tape_name_in(entry.value, at(entry.value, "metadata"))),
+        reason_for(error),
+        entry.excerpt,
+    )
 
 
 def _is_damage(item: Rejected) -> bool:

@@ -7,16 +7,17 @@ from typing import Any
 
 import orjson
 
-from mera.core.chat import Request, text_of
+from mera.core.chat import STUDENT_MARK, Request, text_of
 from mera.core.slices import Usage
 from mera.core.values import Json, digest, dumps, parse_container
 from mera.traces.calls import Call, Feedback, Origin, Rejected
 from mera.traces.files.entry import EXCERPT_BYTES
-from mera.traces.identity import conversation_names
+from mera.traces.identity import conversation_names, link_of
 from mera.traces.loose import as_text
+from mera.traces.privacy.finding import Kind
 from mera.traces.privacy.redaction import Redactor
 from mera.traces.signatures import Frame, Prompt
-from mera.traces.tapes import named_tape
+from mera.traces.tapes import Link, named_tape
 
 
 class RowMaker:
@@ -24,9 +25,21 @@ class RowMaker:
         self.redactor = redactor
         self._now = datetime.now(UTC)
         self._clean_tools = b""
+        self._replaced: set[Kind] = set()
         self._repeats: Counter[str] = Counter()
 
-    def call(self, id: str, call: Call, frame: Frame) -> Json:
+    @classmethod
+    def of_redacted(cls, kinds: set[Kind]) -> "RowMaker":
+        """For what was redacted on its way to the journal. A second pass would give stand-ins for stand-ins."""
+        maker = cls(Redactor(b"", frozenset()))
+        maker._replaced = kinds
+        return maker
+
+    def linked(self, call: Call) -> tuple[Link, Json]:
+        link = link_of(call, frame := Frame.of(call.request))
+        return link, self._row(link.id, call, frame)
+
+    def _row(self, id: str, call: Call, frame: Frame) -> Json:
         request, origin, usage = call.request, call.origin, usage_or_estimate(call, frame)
         # The tools are most of a request, and the same from call to call. They are written and searched once.
         (rest := request.body.copy()).pop("tools", None)
@@ -38,13 +51,13 @@ class RowMaker:
             body, prompt = orjson.dumps(request.body), Prompt.of(request, self.redactor.kinds)
         else:
             body = b'%b,"tools":%b}' % (body[:-1], frame.tools) if frame.tools else body
-            prompt = Prompt.of(request, frame=frame)
+            prompt = Prompt.of(request, self._replaced, None if self._replaced else frame)
         return {
             "id": id,
             "timestamp": origin.timestamp,
             "source": origin.source,
             "model": call.model,
-            "served_by": "teacher",
+            "served_by": "student" if _is_students(call) else "teacher",
             "request": body,
             "output": output,
             "input_tokens": usage.input_tokens,
@@ -70,6 +83,7 @@ class RowMaker:
     def rejected(self, item: Rejected) -> Json:
         # More is searched than is kept, so that the cut can't leave half of a secret that is no longer known as one.
         reason, text = self.redactor.redact([item.reason, item.text[: 2 * EXCERPT_BYTES]])
+        asked, parent, _ = conversation_names(item.request.messages) if item.request else (None, None, None)
         # Not named by its place, so that it is known again in a file that was moved or added to.
         content = digest([_about(item.origin), item.text[:EXCERPT_BYTES] or item.reason])
         self._repeats[content] += 1
@@ -77,7 +91,8 @@ class RowMaker:
             "id": digest([content, self._repeats[content]]),
             "reason": reason,
             "text": text[:EXCERPT_BYTES],
-            "asked": item.failed and conversation_names(item.failed.messages)[0],
+            "asked": asked if item.failed else None,
+            "parent": parent or asked,
         }
 
     def feedback(self, item: Feedback) -> Json:
@@ -90,6 +105,8 @@ class RowMaker:
             "score": _score(item.value),
             "value": value,
             "comment": comment or None,
+            "call": item.call,
+            **({"tape": item.tape, "tape_id": named_tape(item.tape)} if item.tape else {}),
         }
 
     def _whereabouts(self, origin: Origin) -> Json:
@@ -100,6 +117,13 @@ class RowMaker:
             "tape_id": origin.tape_name and named_tape(origin.tape_name),
             "trace": origin.trace_id and named_tape(origin.trace_id),
         }
+
+
+def _is_students(call: Call) -> bool:
+    """An agent's own log doesn't say who answered behind the gateway. The ids and the model's name do."""
+    if (call.origin.response_id or "").startswith(f"chatcmpl-{STUDENT_MARK}") or "mera-student" in (call.model or ""):
+        return True
+    return "tool_calls" in call.output and call.output["tool_calls"][0]["id"].startswith(f"call_{STUDENT_MARK}")
 
 
 def _about(origin: Origin) -> list[str | None]:

@@ -34,6 +34,9 @@ SCHEMAS = {
             "response_id": _TEXT,
             "span": _TEXT,
             "retries": _COUNT,
+            **dict.fromkeys(("api", "route", "reason", "verdicts", "state"), _TEXT),
+            "version": _COUNT,
+            **dict.fromkeys(("key_chance", "cost", "seconds"), pa.float64()),
         }
     ),
     "links": pa.schema(
@@ -41,14 +44,17 @@ SCHEMAS = {
             **dict.fromkeys(("id", "end", "parent", "asked"), _TEXT),
             "depth": _COUNT,
             **dict.fromkeys(("tape_id", "alias", "trace", "issued", "cites", "split"), _TEXT),
+            "added": _COUNT,
         }
     ),
     "prompts": pa.schema({"prompt_id": _TEXT, "signature": _TEXT}),
     "signatures": pa.schema({"id": _TEXT, "predecessor": _TEXT, "template": _TEXT, "record": _TEXT}),
-    "quarantine": pa.schema({"id": _TEXT, "reason": _TEXT, "text": _TEXT, "asked": _TEXT, **_WHEREABOUTS}),
+    "quarantine": pa.schema(
+        {"id": _TEXT, "reason": _TEXT, "text": _TEXT, "asked": _TEXT, "parent": _TEXT, **_WHEREABOUTS}
+    ),
     "feedback": pa.schema(
         {
-            **dict.fromkeys(("id", "span", "name", "value", "comment"), _TEXT),
+            **dict.fromkeys(("id", "span", "name", "value", "comment", "call", "tape"), _TEXT),
             "score": pa.float64(),
             **_WHEREABOUTS,
         }

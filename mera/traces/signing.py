@@ -42,6 +42,11 @@ ORDER BY "group"
 """
 
 
+def has_unsigned(snapshot: Snapshot) -> bool:
+    with connect(snapshot) as db:
+        return bool(db.sql("SELECT 1 FROM _calls ANTI JOIN _prompts USING (prompt_id) LIMIT 1").fetchall())
+
+
 def with_signatures(snapshot: Snapshot) -> Snapshot:
     """Mined afresh from all the traffic, since new calls can show that an old constant was a variable."""
     with connect(snapshot, memory_mb=500) as db:
@@ -65,5 +70,6 @@ def with_signatures(snapshot: Snapshot) -> Snapshot:
         }
         for s in {s.id: s for s in signatures}.values()
     ]
+    snapshot = snapshot.noting(unmined=False)
     snapshot = snapshot.adding("prompts", [conformed(prompts, "prompts")], replacing=snapshot.paths("prompts"))
     return snapshot.adding("signatures", [table_of(records, "signatures")], replacing=snapshot.paths("signatures"))

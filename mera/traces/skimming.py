@@ -7,11 +7,10 @@ which goes the ordinary way, so a file's errors and oddities are still dealt wit
 import gc
 import multiprocessing
 import os
-import signal
-import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Self
@@ -19,17 +18,17 @@ from typing import Any, Self
 import pyarrow as pa
 
 from mera.core import progress
+from mera.core.processes import end_with_parent
 from mera.traces.calls import Call
 from mera.traces.continued import is_chained
 from mera.traces.files.json_records import Line, parse
-from mera.traces.identity import link_of
+from mera.traces.formats.reader import MISSHAPEN
 from mera.traces.privacy.finding import Kind
 from mera.traces.privacy.redaction import Redactor
 from mera.traces.reading import Reading
 from mera.traces.rows import RowMaker
 from mera.traces.schemas import table_of
 from mera.traces.settings import IngestSettings
-from mera.traces.signatures import Frame
 from mera.traces.sources import Source
 from mera.traces.tapes import Link
 from mera.traces.writer import Writer
@@ -114,15 +113,8 @@ _worker: tuple[Reading, RowMaker]
 def _start(settings: IngestSettings, key: bytes, kinds: frozenset[Kind]) -> None:
     global _worker
     _worker = Reading(settings), RowMaker(Redactor(key, kinds))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.set_threshold(1_000_000)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    end_with_parent()
 
 
 def _skim(name: str, date_order: Any, block: list[Line]) -> _Skimmed:
@@ -132,11 +124,14 @@ def _skim(name: str, date_order: Any, block: list[Line]) -> _Skimmed:
     names: dict[object, object] = {}
     for index, (number, raw, is_whole) in enumerate(block):
         items = reading.log_line(parse(source, number, raw)) if is_whole and raw.startswith(b"{") else ()
+        link = None
         if len(items) == 1 and isinstance(call := items[0], Call) and not is_chained(call):
-            link = link_of(call, frame := Frame.of(call.request))
+            with suppress(*MISSHAPEN):
+                link, row = maker.linked(call)
+        if link:
             # A call's parent is the end of the one before. Sent as one object, the name takes its memory once.
             links.append([names.setdefault(field, field) for field in fields_of(link)])
-            rows.append(maker.call(link.id, call, frame))
+            rows.append(row)
         else:
             left.append(index)
     return _Skimmed(links, table_of(rows, "calls"), left, maker.redactor.used)

@@ -18,12 +18,13 @@ _VIEWS = f"""
 CREATE VIEW _slices AS
 SELECT c.id, l.tape_id, l.split, p.signature, c.timestamp, c.model, c.served_by, c.request, c.output,
        c.input_tokens, c.cached_tokens, c.output_tokens, c.usage_estimated, c.defect, c.source,
-       c.ingested_at, c.position, c.response_id, c.retries
-FROM _calls c JOIN _links l USING (id) JOIN _prompts p USING (prompt_id);
+       c.ingested_at, c.position, c.response_id, c.retries, c.api, c.route, c.reason, c.verdicts, c.state, c.version,
+       coalesce(c.key_chance, 1) AS key_chance, c.cost, c.seconds
+FROM _calls c JOIN _links l USING (id) LEFT JOIN _prompts p USING (prompt_id);
 
 -- Earlier tries at the same request: answers on the same tape, and failures just before.
 CREATE VIEW _tries AS
-WITH calls AS (SELECT id, tape_id, asked, prompt_id, timestamp, position FROM _calls JOIN _links USING (id)),
+WITH calls AS (SELECT id, tape_id, asked, prompt_id, timestamp, c.position FROM _calls c JOIN _links USING (id)),
 repeats AS (
     SELECT id, count(*) OVER (PARTITION BY tape_id, asked, prompt_id ORDER BY timestamp, position) - 1 AS tries
     FROM calls WHERE asked <> '' QUALIFY tries > 0
@@ -36,14 +37,20 @@ repeats AS (
 SELECT id, sum(tries)::BIGINT AS tries FROM (FROM repeats UNION ALL FROM failures) GROUP BY id;
 
 CREATE VIEW slices AS
-SELECT _slices.* REPLACE (request::JSON AS request, output::JSON AS output, greatest(retries, tries, 0) AS retries)
+SELECT _slices.* REPLACE (request::JSON AS request, output::JSON AS output, verdicts::JSON AS verdicts,
+                          greatest(retries, tries, 0) AS retries)
 FROM _slices LEFT JOIN _tries USING (id);
 
 CREATE VIEW _attached AS
-WITH calls AS (SELECT id, span, tape_id, trace FROM _calls JOIN _links USING (id))
-SELECT f.* EXCLUDE (tape_id), c.id AS slice_id, coalesce(c.tape_id, t.tape_id, f.tape_id) AS tape_id
+WITH calls AS (SELECT id, span, response_id, c.position, tape_id, trace FROM _calls c JOIN _links USING (id)),
+named AS (SELECT id, position, tape_id, unnest([id, span, response_id]) AS name FROM calls)
+SELECT f.* EXCLUDE (tape_id), c.id AS slice_id, coalesce(c.tape_id, t.tape_id, own.tape_id, f.tape_id) AS tape_id
 FROM _feedback f
-LEFT JOIN (SELECT DISTINCT ON (span) * FROM calls WHERE span IS NOT NULL ORDER BY span, id) c USING (span)
+LEFT JOIN (
+    SELECT DISTINCT ON (name) * FROM named WHERE name IN (SELECT coalesce("call", span) FROM _feedback)
+    ORDER BY name, position DESC
+) c ON c.name = coalesce(f."call", f.span)
+LEFT JOIN (SELECT DISTINCT tape_id FROM calls) own ON own.tape_id = f.tape
 LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM calls GROUP BY trace) t ON t.trace = f.trace
 WHERE f.name IS NOT NULL;
 

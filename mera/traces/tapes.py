@@ -102,7 +102,7 @@ class _Placed:
                 ends.remove(link.tape_id)
         if link.parent:
             self._asked[link.asked] = link.tape_id
-        if link.end in self._continued:
+        if link.end in self._continued and not self._issuers.get(link.issued):  # That end is its citer's.
             self._open_ends.setdefault(link.end, []).append(link.tape_id)
 
     def _new_tape(self, link: Link) -> str:

@@ -12,6 +12,7 @@ from mera.core.errors import InputError
 
 DateOrder = Literal["day-first", "month-first"]
 _NUMERIC_DATE = re.compile(r"(\d\d?)([/.-])(\d\d?)\2\d\d(?:\d\d)?(?!\d)")
+_COMPACT = re.compile(r"20\d\d[01]\d[0-3]\d(\d{6})?")
 _US_ZONES = {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 _ZONES = {name: hours * 3600 for name, hours in (_US_ZONES | {"CET": 1, "CEST": 2, "JST": 9}).items()}
 
@@ -35,7 +36,10 @@ class Clock:
                 raise AmbiguousDateError(
                     f"the date {date[0]} could be day-first or month-first; say which with ingest.date_order"
                 )
-        return parse_time(value, day_first=self.order == "day-first")
+        moment = parse_time(value, day_first=self.order == "day-first")
+        if moment is None and isinstance(value, str) and re.search(r"\d{4}.*:\d\d", value):
+            raise MalformedError(f"the time {value[:40]!r} can't be read; give its zone as an offset, such as +05:30")
+        return moment
 
 
 def parse_time(value: Any, *, day_first: bool = False) -> datetime | None:
@@ -43,6 +47,8 @@ def parse_time(value: Any, *, day_first: bool = False) -> datetime | None:
     if value is None or isinstance(value, bool):
         return None
     try:
+        if isinstance(value, str) and _COMPACT.fullmatch(value):
+            value = f"{value[:8]}T{value[8:] or '00'}"
         if isinstance(value, str) and not value.strip().replace(".", "", 1).isdigit():
             moment = _written(value.strip(), day_first)
             return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)

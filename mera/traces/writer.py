@@ -31,6 +31,7 @@ class Writer:
         self._links: list[Link] = []
         self._ids: set[str | None] = set()
         self._aliases: set[str | None] = set()
+        self._distinct: set[str] = set()
         self._batch_links: list[Link] = []
         self._batch: list[pa.Table] = []
         self._rows: list[Json] = []
@@ -47,7 +48,10 @@ class Writer:
         self._thread.shutdown()
         self._db.close()
 
-    def add_call(self, link: Link, row: Json) -> None:
+    def add_call(self, link: Link, row: Json, *, is_distinct: bool = False) -> None:
+        """A call that `is_distinct` was seen being made, so only its own id can make it a duplicate."""
+        if is_distinct:
+            self._distinct.add(link.id)
         self._batch_links.append(link)
         self._rows.append(row)
         self._grow(len(row["request"]) + len(row["output"]) + len(row["instructions"]))
@@ -74,7 +78,7 @@ class Writer:
         if not links:
             return snapshot
         kinds = tuple(sorted({*snapshot.manifest.redacted, *redacted}))
-        return snapshot.adding("links", _link_tables(links)).noting(redacted=kinds)
+        return snapshot.adding("links", _link_tables(links, self._stored)).noting(redacted=kinds)
 
     def _grow(self, size: int) -> None:
         self._bytes += size + _ROW_BYTES
@@ -106,7 +110,8 @@ class Writer:
             aliases.update(self._having("_links", "alias", names))
         start = self._stored + len(self._links)
         for link in self._batch_links:
-            is_new.append(not (link.id in ids or link.id in aliases or link.alias in ids))
+            has_twin = (link.id in aliases or link.alias in ids) and link.id not in self._distinct
+            is_new.append(not (has_twin or link.id in ids))
             if is_new[-1]:
                 ids.add(link.id)
                 aliases.add(link.alias)
@@ -139,14 +144,22 @@ class Writer:
         self._db.register("new", pa.table(columns))
         pairs = [("end", "parent"), ("parent", "end"), ("parent", "parent"), ("trace", "trace")]
         pairs += [("issued", "cites"), ("cites", "issued")]
-        tapes = " UNION ".join(f'SELECT tape_id FROM _links l SEMI JOIN new n ON l."{a}" = n."{b}"' for a, b in pairs)
+        # Thousands of tapes may open alike. The latest few for each new call are enough to choose from.
+        tapes = " UNION ".join(
+            f"""(SELECT tape_id FROM _links JOIN (SELECT "{b}" AS name, count(*) AS n FROM new GROUP BY 1)
+                 ON "{a}" = name QUALIFY row_number() OVER (PARTITION BY name ORDER BY added DESC) <= 100 + 2 * n)"""
+            for a, b in pairs
+            if columns[b].null_count < len(links)
+        )
         rows = self._db.sql(f"SELECT {_LINK_COLUMNS} FROM _links WHERE tape_id IN ({tapes}) ORDER BY id").fetchall()
         return [Link(*row) for row in rows]
 
 
-def _link_tables(links: Sequence[Link]) -> Iterator[pa.Table]:
+def _link_tables(links: Sequence[Link], stored: int) -> Iterator[pa.Table]:
     for start in range(0, len(links), 50_000):
         some = links[start : start + 50_000]
         columns = {name: list(map(attrgetter(name), some)) for name in Link.__slots__}
         splits = {tape_id: split_of(tape_id) for tape_id in set(columns["tape_id"])}
-        yield pa.table(columns | {"split": [splits[tape_id] for tape_id in columns["tape_id"]]}, SCHEMAS["links"])
+        columns["split"] = [splits[tape_id] for tape_id in columns["tape_id"]]
+        columns["added"] = list(range(stored + start, stored + start + len(some)))
+        yield pa.table(columns, SCHEMAS["links"])

@@ -6,19 +6,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
-from mera.core.errors import InputError, MeraError
+from mera.core import progress
+from mera.core.errors import InputError, MeraError, brief
 from mera.core.stored import atomic
 from mera.gate.looks import Ledger
 from mera.models.student import default_student
+from mera.release.live import LiveRecord
+from mera.traces.absorbing import absorb
 from mera.traces.dataset import Dataset, load_dataset
 from mera.traces.ingest import Ingested, ingest
 from mera.traces.lake import Lake, Snapshot
 from mera.traces.settings import IngestSettings
+from mera.traces.signing import has_unsigned, with_signatures
 from mera.traces.sources import Source, find_sources
 from mera.verify.plugins import search_in
 from mera.workload.lineage import Lineage
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
     from mera.release.registry import Registry
 
 SETTINGS_FILE = "mera.toml"
+_LAKE_WAIT_SECONDS = 60
 _TEMPLATE = """\
 # Any setting can also be set in the environment, as MERA_SECTION__KEY. docs/settings.md lists them all.
 
@@ -38,6 +43,9 @@ format_version = 1
 [privacy]  # Values are replaced before they are stored, so choose before the first ingest.
 redact_secrets = true
 redact_pii = false  # E-mail addresses, phone numbers and card numbers.
+
+[teacher]
+# base_url = "https://api.openai.com/v1"  # Where `mera serve` sends the calls that the student doesn't take.
 
 [student]
 model = "{student}"  # Any Hugging Face causal model with a chat template, or a local folder.
@@ -85,6 +93,14 @@ class Workload:
         return Ledger(self.store / "looks")
 
     @property
+    def journal(self) -> Path:
+        return self.store / "journal"
+
+    @property
+    def live(self) -> LiveRecord:
+        return LiveRecord(self.store / "live.json")
+
+    @property
     def lineage(self) -> Lineage:
         return Lineage(self.store / "lineage")
 
@@ -98,6 +114,10 @@ class Workload:
     @property
     def mlflow_uri(self) -> str:
         return self.settings.services.mlflow_uri or f"sqlite:///{quote(str(self.store))}/mlflow.db"
+
+    @property
+    def has_registry(self) -> bool:
+        return bool(self.settings.services.mlflow_uri) or (self.store / "mlflow.db").exists()
 
     def registry(self) -> "Registry":
         from mera.release.registry import Registry
@@ -113,7 +133,27 @@ class Workload:
 
     def ingest(self, paths: Sequence[str], settings: IngestSettings | None = None) -> Ingested:
         settings = settings or self.settings.ingest
-        return ingest(self.lake, self.sources(paths, settings), settings, self.settings.privacy)
+        sources = self.sources(paths, settings)
+        self.absorb(open_too=True)  # First, so that the agent's own log of a call is the duplicate.
+        return ingest(self.lake, sources, settings, self.settings.privacy)
+
+    def absorb(self, *, open_too: bool, wait_seconds: float = -1) -> None:
+        absorb(self.lake, self.journal, self.settings.prices.teacher, open_too=open_too, wait_seconds=wait_seconds)
+
+    def snapshot(self, mine: Literal["always", "if needed", "never"] = "always") -> Snapshot:
+        """The lake, with all that the gateway has recorded. Mining signatures takes a pass over every call."""
+        try:
+            self.absorb(open_too=True, wait_seconds=_LAKE_WAIT_SECONDS)
+            head = self.lake.head()
+            if head.manifest.unmined and (mine == "always" or (mine == "if needed" and has_unsigned(head))):
+                with self.lake.writing(_LAKE_WAIT_SECONDS) as head:
+                    self.lake.commit(head := with_signatures(head))
+            return head
+        except OSError as error:  # Such as a full disk, or a long ingest that holds the lake.
+            if mine == "always":
+                raise MeraError(f"The gateway's latest calls can't be stored: {brief(error)}. Try again.") from error
+            progress.report("Reading the journal", 1, f"The gateway's latest calls are left out: {brief(error)}.")
+            return self.lake.head()
 
     def dataset(self, snapshot: Snapshot) -> Dataset:
         s = self.settings

@@ -30,6 +30,7 @@ class Forgetting:
 def forget_in(workload: Workload, selection: Selection, *, dry_run: bool) -> Forgetting:
     # A running cycle has the calls in memory, and would train on them after they were gone.
     with workload.lock("cycle", wait=False):
+        workload.absorb(open_too=True)
         found = forget(workload.lake, selection, dry_run=True)
         if found.unknown:
             raise InputError(

@@ -86,7 +86,7 @@ class _Estimate:
 
 
 def inspect_workload(workload: Workload) -> Inspection:
-    snapshot = workload.lake.head()
+    snapshot = workload.snapshot()
     found = _count(snapshot, workload.settings.prices)
     if not found.calls:
         found.verdict = "The lake has no calls. Run `mera ingest PATH` first."

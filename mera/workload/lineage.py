@@ -1,25 +1,32 @@
-"""Which slices each state learned from, so that forgetting one can name the states that hold it."""
+"""Which slices each state learned from and was judged on."""
 
 from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
 from mera.core.stored import Document
+from mera.gate.looks import Look
 from mera.traces.dataset import Dataset
 
 
 class _Learned(Document, frozen=True):
     slices: tuple[str, ...]
+    gate: dict[str, float] = {}  # noqa: RUF012
+    """The slices that it was judged on, with their weights."""
 
 
 @dataclass(frozen=True)
 class Lineage:
     root: Path
 
-    def record(self, state: str, data: Dataset) -> None:
+    def record(self, state: str, data: Dataset, look: Look) -> None:
         """The router is fitted on the calibrate split, so that counts too."""
         ids = tuple(slice.id for split in ("train", "calibrate") for slice in data.splits[split])
-        _Learned(slices=ids).save(self.root / f"{state}.json")
+        _Learned(slices=ids, gate={slice.id: slice.weight for slice in look.slices}).save(self.root / f"{state}.json")
+
+    def judged_on(self, state: str) -> dict[str, float]:
+        path = self.root / f"{state}.json"
+        return _Learned.load(path).gate if path.exists() else {}
 
     def learned_from(self, state: str, slice_ids: Set[str]) -> bool | None:
         """None where the state has no record."""

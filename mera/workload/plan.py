@@ -15,7 +15,7 @@ class Plan:
         settings = workload.settings
         self.workload = workload
         self.verifiers = Verifiers.pin(settings.verify)
-        self.snapshot = workload.lake.head()
+        self.snapshot = workload.snapshot()
         self.data: Dataset = workload.dataset(self.snapshot)
         earlier = workload.ledger.counts()
         require_evidence(self.data, earlier, settings.gate)

@@ -15,6 +15,7 @@ from mera.core.stored import Record
 from mera.core.values import Json, parse_container
 from mera.gate.cost import Prices
 from mera.gate.decide import GateSettings
+from mera.models.remote import RemoteSettings
 from mera.models.student import StudentSettings
 from mera.routing.router import RoutingSettings
 from mera.skills.book import SkillSettings
@@ -23,6 +24,8 @@ from mera.traces.settings import IngestSettings
 from mera.train.settings import TrainSettings
 from mera.verify.verifiers import VerifySettings
 
+_URL = r"^https?://[^\s/]+"
+
 
 class WorkloadSettings(Record, frozen=True):
     name: str = Field("workload", pattern=r"^[\w.-]{1,100}$", description="Of the registered model in MLflow.")
@@ -30,8 +33,22 @@ class WorkloadSettings(Record, frozen=True):
 
 
 class TeacherSettings(Record, frozen=True):
-    base_url: str | None = Field(None, description="Logged with each run. No command calls the teacher yet.")
-    model: str | None = Field(None, description="Logged with each run.")
+    base_url: str | None = Field(None, pattern=_URL, description="Where your agent sends its calls now, with the /v1.")
+    model: str | None = Field(None, description="Listed by `/v1/models` if the teacher lists none.")
+    api_key_env: str = Field("OPENAI_API_KEY", description="The variable that holds its key.")
+    anthropic_base_url: str | None = Field(None, pattern=_URL, description="For `/v1/messages`. Unset: `base_url`.")
+    anthropic_api_key_env: str = Field("ANTHROPIC_API_KEY", description="Used only with `anthropic_base_url`.")
+    timeout_seconds: float = Field(600, gt=0, description="The longest that it may be silent.")
+
+
+class GatewaySettings(Record, frozen=True):
+    holdout: float = Field(0.05, ge=0, le=1, description="The share of tapes that the teacher answers whole.")
+    workers: int = Field(1, ge=1, le=64, description="Processes. Each loads its own student, unless that is remote.")
+    api_keys_env: str = Field("MERA_API_KEYS", description="The variable that holds the clients' keys.")
+    max_body_bytes: int = Field(32 * 2**20, ge=1, description="Unpacked. Past it, a request gets 413.")
+    max_in_flight: int = Field(512, ge=1, description="For each worker. Past it, a request gets 429.")
+    max_student_in_flight: int = Field(64, ge=0, description="For each worker. Past it, the teacher answers.")
+    student_timeout_seconds: float = Field(20, gt=0, description="Past it, the teacher answers.")
 
 
 class ServiceSettings(Record, frozen=True):
@@ -51,6 +68,8 @@ class Settings(Record, frozen=True):
     routing: RoutingSettings = RoutingSettings()
     verify: VerifySettings = VerifySettings()
     gate: GateSettings = GateSettings()
+    gateway: GatewaySettings = GatewaySettings()
+    remote: RemoteSettings = RemoteSettings()
     prices: Prices = Prices()
     services: ServiceSettings = ServiceSettings()
 

@@ -39,3 +39,10 @@ def test_everything_can_be_forgotten(traces):
     forget(traces.lake, Selection(span=time_range("1970-01-01", None)))
     assert traces.sql("SELECT (SELECT count(*) FROM slices), (SELECT count(*) FROM signatures)") == [(0, 0)]
     assert traces.add(order_log(2)).slices == 2
+
+
+def test_a_failed_turn_and_stray_feedback_are_forgotten_too(traces):
+    failed = {"request": request("I am Zebedee", "Hello", "More").body, "response": {"error": "busy"}}
+    traces.add([record(request("I am Zebedee"), "Hello"), failed, {"traceId": "t", "name": "Zebedee", "value": 1}])
+    forget(traces.lake, Selection((traces.sql("SELECT tape_id FROM slices")[0][0], "t")))
+    assert "Zebedee" not in everything_stored(traces.lake.root)

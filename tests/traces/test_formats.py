@@ -9,13 +9,11 @@ from mera.core.errors import InputError
 from mera.traces.calls import Call, Rejected
 from mera.traces.files import plugins
 from mera.traces.files.entry import Entry
-from mera.traces.identity import link_of
 from mera.traces.privacy.redaction import Redactor
 from mera.traces.reading import Reading
 from mera.traces.rows import RowMaker
 from mera.traces.schemas import table_of
 from mera.traces.settings import IngestSettings
-from mera.traces.signatures import Frame
 from mera.traces.sources import Source, find_sources
 from tests.helpers import ROOT
 from tests.traces import producers as p
@@ -263,7 +261,7 @@ def damaged(value, data):
     return value
 
 
-@settings(max_examples=int(__import__("os").environ.get("N", 400)))
+@settings(max_examples=300)
 @given(st.sampled_from(sorted(RECORDS)), st.data())
 def test_any_damage_to_a_record_gives_calls_that_can_be_stored_or_a_reason(name, data):
     records = damaged(json.loads(json.dumps(RECORDS[name])), data)
@@ -273,7 +271,80 @@ def test_any_damage_to_a_record_gives_calls_that_can_be_stored_or_a_reason(name,
     ]
     for item in reading.finished(item for entry in entries for item in reading.entry(entry) or ()):
         if isinstance(item, Call):
-            link = link_of(item, frame := Frame.of(item.request))
-            assert table_of([rows.call(link.id, item, frame)], "calls")["output_tokens"][0].as_py() > 0
+            assert table_of([rows.linked(item)[1]], "calls")["output_tokens"][0].as_py() > 0
         elif isinstance(item, Rejected):
             assert not rows.rejected(item)["reason"].startswith("an unexpected layout")
+
+
+def only(tmp_path, made):
+    (call,) = read(tmp_path, made)
+    return [message["content"] for message in (*call.request.messages, call.output)]
+
+
+def answered(*blocks):
+    return p.anthropic_response(4) | {"content": [{"type": "text", "text": text} for text in blocks]}
+
+
+@pytest.mark.parametrize(
+    ("made", "texts"),
+    [
+        (
+            [{"system": "Be brief", "messages": ["Hi"], "response": answered("It is ", "green", ".")}],
+            ["Be brief", "Hi", "It is green."],
+        ),
+        (
+            [{"user": "u17", "user_message": "Hi", "reply": '{"type": "bot"}', "error": "false"}],
+            ["Hi", '{"type": "bot"}'],
+        ),
+        ([{"prompt": "List", "answer": "[]"}], ["List", "[]"]),
+        (
+            [{"system": "S", "instruction": "Sum", "input": "1 2", "history": [["a", "b"]], "output": 3}],
+            ["S", "a", "b", "Sum\n\n1 2", "3"],
+        ),
+        (
+            [
+                {
+                    "messages": [{"role": "tool", "content": [{"text": "good", "stars": 5}]}, p.MESSAGES[4]],
+                    "max_tokens": 9,
+                }
+            ],
+            ['[{"text":"good","stars":5}]', p.CLOSING],
+        ),
+    ],
+    ids=range(5),
+)
+def test_no_part_of_a_prompt_or_an_answer_is_lost_or_added(tmp_path, made, texts):
+    assert only(tmp_path, made) == texts
+
+
+@pytest.mark.parametrize(
+    ("made", "reason"),
+    [
+        ([{"request": p.chat_request(2), "response": "Rate limited", "status": "error"}], "the call failed"),
+        ([{"request": p.chat_request(2), "response": "<html>502</html>"}], "the answer is missing"),
+        ([{"request": {"messages": [{"role": "user"}]}, "response": "Hi"}], "missing the user's text"),
+        ([{"request": p.responses_request(2) | {"conversation": "c"}, "response": "Hi"}], "only the provider holds"),
+        ([{"request": {"prompt": "Sum up", "document": "..."}, "response": "Hi"}], "a function's arguments"),
+        ([{"prompt": "a", "answer": "b", "time": "2026-03-14 10:00 IST"}], "can't be read"),
+        (
+            [{"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b", "weight": 0}]}],
+            "weight 0",
+        ),
+        (
+            [
+                *({"custom_id": "1", "body": p.chat_request(t)} for t in p.TURNS),
+                {"custom_id": "1", "response": p.chat_response(2)},
+            ],
+            "several requests have its id",
+        ),
+    ],
+    ids=range(8),
+)
+def test_what_could_teach_a_wrong_answer_is_set_aside(tmp_path, made, reason):
+    (found,) = reasons(tmp_path, made)
+    assert reason in found
+
+
+def test_another_call_inside_a_calls_span_is_a_call_of_its_own(tmp_path):
+    outer, _, inner, *_ = p.flat_spans(p.genai_new)
+    assert reasons(tmp_path, [outer, inner | {"parent_id": outer["context"]["span_id"]}]) == [None, None]

@@ -1,7 +1,9 @@
 import json
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -51,6 +53,7 @@ with open(sys.argv[1] + "/traces.jsonl", "w") as file:
 @pytest.mark.slow
 def test_what_mlflow_autologs_is_read_from_its_store_and_from_its_files(tmp_path):
     environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/agent.db", "PYTHONPATH": str(ROOT)}
+    environment["MLFLOW_ENABLE_ASYNC_TRACE_LOGGING"] = "false"
     subprocess.run([sys.executable, "-c", AGENT, tmp_path], env=environment, cwd=tmp_path, check=True)
     (tmp_path / "mera.toml").touch()
     first = mera_json("-C", tmp_path, "ingest", "mlflow://agent", env=environment)
@@ -61,5 +64,8 @@ def test_what_mlflow_autologs_is_read_from_its_store_and_from_its_files(tmp_path
     assert [(json.loads(row.pop("asked")), *row.values()) for row in rows] == expected
     files = mera_json("-C", tmp_path, "ingest", "traces.csv", "traces.jsonl")
     assert (files["slices"], files["duplicates"]) == (0, 8)
+    with closing(sqlite3.connect(tmp_path / "agent.db")) as db, db:
+        db.execute("DELETE FROM spans WHERE trace_id = (SELECT min(trace_id) FROM spans)")
+    assert mera_json("-C", tmp_path, "ingest", "mlflow://agent", env=environment)["quarantined"] == 1
     missing = mera("-C", tmp_path, "ingest", "mlflow://nope", env=environment)
     assert (missing.returncode, "no experiment 'nope'" in missing.stderr) == (2, True)

@@ -19,13 +19,23 @@ _DEFECTS = {
         ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"), "cut off at the token limit"
     ),
     **dict.fromkeys(
-        ("content_filter", "content_filtered", "safety", "recitation", "guardrail_intervened"),
+        (
+            "content_filter",
+            "content_filtered",
+            "safety",
+            "recitation",
+            "prohibited_content",
+            "blocklist",
+            "spii",
+            "guardrail_intervened",
+        ),
         "cut off by a content filter",
     ),
     **dict.fromkeys(("error", "failed", "abort", "malformed_function_call"), "cut off by an error"),
     **dict.fromkeys((CUT_SHORT, "incomplete", "in_progress", "cancelled", "pause_turn"), "cut off before its end"),
     "refusal": "refused",
 }
+_SAID = ("content", "parts", "tool_calls", "function_call", "refusal", "data", "toolCalls")
 _ITEMS = ("message", "reasoning", "function_call", "tool_use", "tool_call", "text", "thinking")
 _PYTHON_OBJECT = re.compile(r"<[\w. ]+ at 0x\w+>|(ChatCompletion|Message|Response|ModelResponse)\(id=")
 
@@ -73,7 +83,7 @@ def answer_of(written: Any, *, bare: bool = True) -> Answer:
         answer = _from_object(value) if isinstance(value, dict) else None
     except MalformedError as error:
         return Answer(problem=f"in the answer, {error}")
-    if answer is None and bare and written is not None and value not in ("", [], {}):
+    if answer is None and bare and written is not None and written not in ("", [], {}):
         return Answer({"role": "assistant", "content": as_text(written)})
     return answer or Answer(error=None if bare else as_object(value).get("error"))
 
@@ -112,11 +122,14 @@ def _from_list(items: list[Any]) -> Any:
 def _is_assistants(value: Json) -> bool:
     if value.get("type") == "constructor":
         return True
-    return ROLES.get(str(value.get("role") or value.get("type")).lower()) == "assistant"
+    return (
+        not value.keys().isdisjoint(_SAID)
+        and ROLES.get(str(value.get("role") or value.get("type")).lower()) == "assistant"
+    )
 
 
 def _from_object(body: Json) -> Answer | None:
-    if "choices" in body and (is_response(body) or "id" in body or "error" in body or not body["choices"]):
+    if "choices" in body and (is_response(body) or "error" in body or not body["choices"] or "object" in body):
         choice = min(objects(body["choices"]), key=lambda choice: as_name(choice.get("index")) or "0", default={})
         message = choice.get("message") or ({"content": choice["text"]} if "text" in choice else None)
         return _answer(body, message, choice.get("finish_reason"))

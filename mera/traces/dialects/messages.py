@@ -96,11 +96,13 @@ def _convert(role: str, message: Json, thoughts: bool) -> list[Json]:
         listed = listed or [single]
     # LangChain lists a call both among the content and beside it.
     calls = [tool_call(call) for call in listed or as_list(message.get("invalid_tool_calls"))] or parts.calls
+    for image in as_list(message.get("images")):  # Ollama.
+        parts.add({"type": "image", "data": image})
     if audio := as_object(message.get("audio")):
         parts.add({"type": "audio", "audio": audio})
     if not (parts.content or calls) and (parts.results or (message.get("type") == "reasoning" and "parts" in message)):
         return parts.results
-    converted: Json = {"role": role, "content": parts.flat_content() or (None if calls else "")}
+    converted: Json = {"role": role, "content": parts.flat_content(role) or (None if calls else "")}
     if calls:
         converted["tool_calls"] = calls
     if len(message) > len(converted) or parts.thoughts:

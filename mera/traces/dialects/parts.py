@@ -61,10 +61,10 @@ class Parts:
         if text := as_text(value):
             self.content.append({"type": "text", "text": text})
 
-    def flat_content(self) -> str | list[Json]:
-        """Text alone is a string, however the source cut it up."""
+    def flat_content(self, role: str = "user") -> str | list[Json]:
+        """Text alone is a string, however the source cut it up. A model's blocks are pieces of one text."""
         if all(part["type"] == "text" for part in self.content):
-            return "\n".join(part["text"] for part in self.content)
+            return ("" if role == "assistant" else "\n").join(part["text"] for part in self.content)
         return self.content
 
 
@@ -106,7 +106,7 @@ def _tool_result(part: Json) -> Json:
 
 def result_content(result: Any) -> str | list[Json]:
     """A tool's result. Rows of data may have a `type` of their own, so only text and media count as parts."""
-    kinds = [as_object(item).get("type") or next(iter(as_object(item)), "") for item in _items(result)]
+    kinds = [part.get("type") or (len(part) == 1 and next(iter(part))) for part in map(as_object, _items(result))]
     if kinds and all(kind in _TEXT or kind == "json" or _is_media(kind) for kind in kinds):
         return parts_of(result).flat_content()
     return as_text(result)

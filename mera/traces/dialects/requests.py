@@ -25,6 +25,7 @@ _RENAMED = {"stop_sequences": "stop", "max_output_tokens": "max_tokens", "functi
 _FOREIGN = frozenset(
     (*_PROMPTS[1:], *_SYSTEM, *_NOT_SENT, *_RENAMED, "function_call", "text", "reasoning", "output_config", "kwargs")
 )
+_KNOWN = _SETTINGS | _FOREIGN | {"stream", "metadata", "store", "user"}
 _UNSET = re.compile(r"NOT_GIVEN|Infinity|inf|<(openai|anthropic)\.(Omit|NotGiven) object at \w+>")
 _MISSING = "the prompt is missing"
 
@@ -63,6 +64,8 @@ def _as_body(value: Any, written: Any) -> Json:
         raise MalformedError("the prompt is clipped: its JSON doesn't parse")
     if isinstance(value, dict):
         if is_request(value):
+            if value.keys().isdisjoint(("messages", "contents", "model", "prompts")) and value.keys() - _KNOWN:
+                raise MalformedError(f"{_MISSING}: its source holds a function's arguments, not what was sent")
             return value
         if wrapped := as_object(first(value, "body", "kwargs", "params")) if "lc" not in value else None:
             return _as_body(wrapped, wrapped)

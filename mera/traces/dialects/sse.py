@@ -24,7 +24,7 @@ class EventParser:
 
     def feed(self, piece: bytes) -> Iterator[Any]:
         lines = (self._rest + piece).splitlines(keepends=True)
-        # A final "\r" may be half of a "\r\n".
+        # A final "\r" may be half of a "\r\n", so its line waits for the next piece.
         self._rest = b"" if not lines or lines[-1].endswith(b"\n") else lines.pop()
         for line in lines:
             yield from self._line(line.strip())

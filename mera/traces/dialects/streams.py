@@ -1,5 +1,6 @@
 """Put a streamed answer back together, as the response that the same call would have had unstreamed."""
 
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,11 @@ class _Choice:
     """The latest call under each of the provider's indexes."""
     finish: str | None = None
 
+    @property
+    def looks_whole(self) -> bool:
+        parsed = (parse_container(call.arguments or "{}") for call in self.calls)
+        return all(call.name for call in self.calls) and None not in parsed
+
     def add_call(self, delta: Json) -> Json:
         function = as_object(delta.get("function"))
         id, name = as_name(delta.get("id")), as_name(function.get("name")) or ""
@@ -40,9 +46,13 @@ class _Choice:
             place = len(self.calls)
             self.calls.append(_Call())
         self.places[index] = place
-        call, news = self.calls[place], {"index": place}
-        mended: Json = {**delta, **news, "function": {"arguments": arguments}}
+        call = self.calls[place]
+        if arguments == call.arguments and parse_container(arguments) is not None:  # The finished call, sent again.
+            arguments = ""
+        mended: Json = {**delta, "index": place, "type": "function", "function": {"arguments": arguments}}
         mended.pop("id", None)
+        if call.name or call.id or call.arguments:
+            del mended["type"]
         if id and not call.id:
             call.id = mended["id"] = id
         if name and name != call.name:
@@ -58,6 +68,8 @@ class _Choice:
             return False
         if id and call.id and id != call.id:
             return name != call.name or parse_container(call.arguments or "{}") is not None
+        if id and name == call.name and arguments == call.arguments:
+            return False
         return parse_container(call.arguments) is not None and (name != call.name or arguments.startswith("{"))
 
     def message(self) -> Json:
@@ -74,22 +86,27 @@ class Stream:
         self._choices: dict[int, _Choice] = {}
         self._blocks: dict[int, Json] = {}
         self._whole: Json | None = None
-        self._ended = False
+        self.ended = self._is_whole = False
+        self._is_chat = True
 
     @property
     def finished(self) -> bool:
+        if self.error or not self._is_chat:
+            return self._is_whole and not self.error
         choices = self._choices.values()
-        return not self.error and (self._ended or (bool(choices) and all(choice.finish for choice in choices)))
+        # Some providers never give a reason. Then only [DONE] shows the end, unless a call is plainly half made.
+        return bool(choices) and all(c.finish or (self.ended and c.looks_whole) for c in choices)
 
     def add(self, event: Any) -> None:
-        """A chat chunk's tool calls are mended in place, so that a client can join them by index."""
+        """A chat chunk is mended in place, so that a client can join its pieces by index."""
         if event == DONE:
-            self._ended = True
+            self.ended = True
         elif not isinstance(event, dict):
             return
         elif event.get("error") or event.get("type") == "error":
             self.error = event.get("error") or event
         elif isinstance(kind := event.get("type"), str) and "choices" not in event:
+            self._is_chat &= kind == "ping" or not is_event(event)
             (self._add_response_event if kind.startswith("response.") else self._add_message_event)(kind, event)
         else:
             self._add_chunk(event)
@@ -100,15 +117,25 @@ class Stream:
         if usage := chunk.get("usage") or at(chunk, "x_groq", "usage"):
             self._head["usage"] = usage
         for given in objects(chunk.get("choices")):
-            choice, delta = self._choice(as_count(given.get("index"))), as_object(given.get("delta"))
+            index, delta = as_count(given.get("index")), as_object(given.get("delta"))
+            given["index"], given["delta"], given["finish_reason"] = index, delta, given.get("finish_reason") or None
+            if index not in self._choices:
+                delta["role"] = "assistant"
+            elif "role" in delta:  # Clients join the pieces of every field, this one included.
+                del delta["role"]
+            choice = self._choice(index)
             for key in _TEXT_FIELDS:
-                if (text := delta.get(key)) and isinstance(text, str):
+                if isinstance(text := delta.get(key), list):  # Mistral's reasoning models send parts.
+                    text = delta[key] = "".join(as_text(part.get("text")) for part in objects(text))
+                if text and isinstance(text, str):
                     choice.texts.setdefault(key, []).append(text)
             if calls := delta.get("tool_calls"):
                 delta["tool_calls"] = [choice.add_call(call) for call in objects(calls)]
             elif function := delta.get("function_call"):
                 choice.add_call({"function": function})
             choice.finish = as_name(given.get("finish_reason")) or choice.finish
+            if choice.finish in ("error", "abort"):
+                self.error = given.get("error") or f"the provider ended the answer with “{choice.finish}”"
 
     def _choice(self, index: int) -> _Choice:
         return self._choices.get(index) or self._choices.setdefault(index, _Choice())
@@ -116,7 +143,8 @@ class Stream:
     def _add_response_event(self, kind: str, event: Json) -> None:
         response = as_object(event.get("response"))
         if kind in ("response.completed", "response.incomplete", "response.failed"):
-            self._whole, self._ended = {**response, "output": response.get("output") or [*self._blocks.values()]}, True
+            self._whole, self.ended = {**response, "output": response.get("output") or [*self._blocks.values()]}, True
+            self._is_whole = True
         elif kind == "response.output_item.done":
             self._blocks[len(self._blocks)] = as_object(event.get("item"))
         elif kind == "response.output_text.delta":
@@ -139,7 +167,23 @@ class Stream:
             counts = {key: n for key, n in as_object(event.get("usage")).items() if n}
             self._head |= delta | {"usage": as_object(self._head.get("usage")) | counts}
         elif kind == "message_stop":
-            self._ended = True
+            self.ended = self._is_whole = True
+
+    def complete(self) -> tuple[list[Json], list[Json]]:
+        """Fill in what a finished chat stream left out: deltas that complete calls, and ones that end choices."""
+        before, after = [], []
+        for index, choice in sorted(self._choices.items()):
+            for place, call in enumerate(choice.calls):
+                id = {} if call.id else {"id": f"call_{uuid.uuid4().hex[:24]}"}
+                arguments = "" if call.arguments.strip() or choice.finish == "length" else "{}"
+                if id or arguments:
+                    call.id, call.arguments = call.id or id["id"], call.arguments + arguments
+                    delta = {"index": place, "function": {"arguments": arguments}} | id
+                    before.append({"index": index, "delta": {"tool_calls": [delta]}, "finish_reason": None})
+            if not choice.finish:
+                choice.finish = "tool_calls" if choice.calls else "stop"
+                after.append({"index": index, "delta": {}, "finish_reason": choice.finish})
+        return before, after
 
     def response(self, *, damaged: bool = False) -> Json:
         if self._whole is not None:

@@ -30,7 +30,7 @@ def read_csv(source: Source, stream: IO[bytes], is_header: Callable[[Sequence[st
         except StopIteration:
             return
         except csv.Error as error:
-            cells, entry.problem = ["?"], f"not a valid CSV row ({error})"
+            cells, entry.problem = ["?"], f"not a valid CSV row ({error}), up to line {skipped + rows.line_num}"
         if not any(map(str.strip, cells)) or [cell.strip() for cell in cells] == header:
             if (blank := blank + 1) > MAX_BARREN_LINES:
                 raise UnreadableError(f"over the limit of {MAX_BARREN_LINES:,} blank lines in a row")

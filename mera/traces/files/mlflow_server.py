@@ -1,6 +1,7 @@
 """`mlflow://EXPERIMENT`: the traces of one experiment, a page at a time."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from mera.core.errors import InputError, MeraError, brief
 from mera.traces.files.entry import Entry
@@ -21,10 +22,14 @@ def read_experiment(source: Source) -> Iterator[Entry]:
         id, token = (experiment or client.get_experiment(name)).experiment_id, None
         while True:
             # Oldest first, so that traces which arrive meanwhile don't shift the pages.
-            page = client.search_traces(locations=[id], order_by=["timestamp_ms ASC"], page_token=token)
-            for trace in page:
-                entry = parse(source, 0, trace.to_json().encode())
-                entry.place = f"trace {trace.info.trace_id}"
+            search = partial(client.search_traces, locations=[id], order_by=["timestamp_ms ASC"], page_token=token)
+            # With their spans, MLflow leaves out the traces that it can't load, and says nothing.
+            page, loaded = search(include_spans=False), {trace.info.trace_id: trace for trace in search()}
+            for trace_id in (trace.info.trace_id for trace in page):
+                entry = Entry(source, "", problem="MLflow has lost, or has yet to store, some of its spans")
+                if trace_id in loaded:
+                    entry = parse(source, 0, loaded[trace_id].to_json().encode())
+                entry.place = f"trace {trace_id}"
                 yield entry
             if not (token := page.token):
                 return

@@ -30,9 +30,15 @@ class FinetuneReader(Reader):
             given = as_object(record.get("input"))
             record = given | {"messages": as_list(given.get("messages")) + as_list(record["preferred_output"])}
         whole = request_of({field: record[field] for field in _REQUEST_FIELDS if field in record})
-        weights = (m.get("weight") for m in objects(record["messages"]) if m.get("role") == "assistant")
+        weights = weights_in(record, [m for m in objects(record["messages"]) if m.get("role") == "assistant"])
         origin = Origin(entry.where, tape_name=tape_name_in(record, record.get("metadata")))
-        return calls_in(origin, whole, as_name(record.get("model")), list(weights))
+        return calls_in(origin, whole, as_name(record.get("model")), weights)
+
+
+def weights_in(record: Json, answers: Sequence[Json]) -> list[object]:
+    """A preference set marks a whole record as a bad example."""
+    is_bad = record.get("label") is False or record.get("kto_tag") is False
+    return [0 if is_bad else answer.get("weight") for answer in answers]
 
 
 def calls_in(

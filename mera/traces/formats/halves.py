@@ -30,11 +30,14 @@ class _Side:
 
     shelf: Shelf = field(default_factory=Shelf)
     counts: dict[str, int] = field(default_factory=dict)
+    reused: set[tuple[str, str]] = field(default_factory=set)
 
     def put(self, entry: Entry, record: Json) -> None:
         name = entry.source.name
         self.counts[name] = self.counts.get(name, 0) + 1
         key = as_name(first(record, "custom_id", "request_id", "recordId")) or f"{_BY_ORDER}{self.counts[name]}"
+        if (earlier := self.shelf.get(name, key)) and earlier[1] != record:
+            self.reused.add((name, key))
         self.shelf.put(name, key, [entry.where, record])
 
 
@@ -78,7 +81,11 @@ class HalvesReader(Reader):
             for key, (where, response) in self._responses.shelf.items(name):
                 if partner and (request := self._requests.shelf.get(partner, key)):
                     answered.setdefault(partner, set()).add(key)
-                    yield _joined(where, request[1], response)
+                    if (partner, key) in self._requests.reused:
+                        reason = "the prompt is in doubt: several requests have its id; ingest each batch by itself"
+                        yield Rejected(Origin(where), reason, dumps(response))
+                    else:
+                        yield _joined(where, request[1], response)
                 else:
                     yield Rejected(Origin(where), f"the prompt is missing: {why_not}", dumps(response))
         for name in self._requests.counts:
@@ -126,13 +133,12 @@ def _is_request(record: Json) -> bool:
     if "model" not in record and "max_tokens" not in record:
         return False
     if messages := objects(record.get("messages")):
-        # One that ends with the assistant is a finished conversation, unless it has a request's settings.
-        return messages[-1].get("role") != "assistant" or "max_tokens" in record or "stream" in record
+        return messages[-1].get("role") != "assistant"  # Otherwise it is a finished conversation.
     return "input" in record and "output" not in record
 
 
 def _is_response(record: Json) -> bool:
-    if "custom_id" in record or "request_id" in record:  # noqa: SIM102
+    if ("custom_id" in record or "request_id" in record) and "messages" not in record:  # noqa: SIM102
         if not record.keys().isdisjoint(("response", "result", "error")):
             return True
     return is_response(as_object(first(record, "response", "body")) or record) and not is_event(record)

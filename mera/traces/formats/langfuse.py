@@ -21,6 +21,10 @@ _MARKS = ("<truncated due to size", "[TRUNCATED", "...[truncated]", "<fully mask
 
 
 class LangfuseReader(TreeReader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._traces: dict[str, str] = {}
+
     def recognises(self, record: Json) -> bool:
         if "observations" in record or any("body" in event for event in objects(record.get("batch"))[:1]):
             return True
@@ -28,13 +32,16 @@ class LangfuseReader(TreeReader):
 
     def read(self, entry: Entry) -> Iterator[Item]:
         for record in _records(entry.value):
-            trace = as_name(first(record, "traceId", "trace_id") or record.get("id")) or entry.where
+            id, trace = as_name(record.get("id")) or entry.where, as_name(first(record, "traceId", "trace_id"))
+            if trace and "batch" in entry.value:  # An update need not repeat it.
+                self._traces[id] = trace
+            trace = trace or self._traces.get(id, id)
             if _is_score(record):
                 origin = Origin(entry.where, parse_time(record.get("timestamp")), _session(record))
                 origin.trace_id, origin.span_id = trace, as_name(first(record, "observationId", "observation_id"))
                 yield feedback_of(record | {"score": first(record, "stringValue", "string_value")}, origin)
             elif "type" in record:
-                self.hold(entry.where, trace, as_name(record.get("id")) or entry.where, record)
+                self.hold(entry.where, trace, id, record)
             else:
                 self.hold(entry.where, trace, "", {"sessionId": _session(record)})
 
@@ -70,7 +77,9 @@ def read_generation(origin: Origin, fields: Json) -> Call | Rejected:
 
 def _usage(value: Any) -> Usage | None:
     """Langfuse's kinds of token don't overlap: `input` leaves out the cached ones, and `output` the reasoning."""
-    counts = {key: as_count(count) for key, count in as_object(value).items()}
+    counts = {key: as_count(count) for key, count in as_object(value).items() if "cost" not in key.lower()}
+    if at(value, "unit") not in (None, "TOKENS"):
+        return None
     if "input" not in counts:
         return usage_of(value)
     sent, received = (sum(n for key, n in counts.items() if side in key) for side in ("input", "output"))

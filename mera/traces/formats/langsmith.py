@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mera.core.chat import MalformedError
 from mera.core.values import Json
 from mera.traces.calls import Feedback, Item, Origin, call_of, tape_name_in
 from mera.traces.dialects.answers import answer_of
@@ -10,7 +11,7 @@ from mera.traces.dialects.usage import counted, usage_of
 from mera.traces.files.entry import Entry
 from mera.traces.formats.scores import feedback_of
 from mera.traces.formats.trees import Node, TreeReader
-from mera.traces.loose import as_name, as_object, at, objects
+from mera.traces.loose import as_list, as_name, as_object, at, objects
 from mera.traces.times import parse_time
 
 
@@ -61,5 +62,7 @@ class LangSmithReader(TreeReader):
         answer.usage = answer.usage or usage_of(outputs.get("usage_metadata") or at(metadata, "usage_metadata"))
         cached = at(fields, "prompt_token_details", "cache_read")
         answer.usage = answer.usage or counted(fields.get("prompt_tokens"), fields.get("completion_tokens"), cached)
+        if len(as_list(outputs.get("generations"))) > 1 and len(as_list(at(fields, "inputs", "prompts"))) > 1:
+            raise MalformedError("one run holds several prompts and their answers")
         settings = settings_in(at(fields, "extra", "invocation_params"))
         node.call = call_of(origin, as_object(fields.get("inputs")), answer, settings)

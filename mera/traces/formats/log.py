@@ -29,7 +29,7 @@ class LogReader(Reader):
         record = entry.value
         request, settings = record.get("request") or first(record, *_REQUESTS), None
         if request is None and "messages" in record:
-            request, settings = {"messages": record["messages"]}, settings_in(record)
+            request, settings = {"messages": record["messages"], "system": record.get("system")}, settings_in(record)
         origin = origin_in(entry, record)
         call = read_exchange(origin, request, record.get("response") or first(record, *_RESPONSES), record, settings)
         return (call, *feedback_in(record, origin)) if "feedback" in record else (call,)
@@ -53,11 +53,13 @@ def read_exchange(
         response = _body(envelope)
     if response is None and "choices" in record:
         response = record
-    answer = answer_of(response, bare=envelope is None and isinstance(response, str) and not at(response, "error"))
+    answer = answer_of(response, bare=envelope is None and _is_plain_answer(response))
     if envelope or not _ABOUT.isdisjoint(record):
         about = record | {key: value for key, value in (envelope or {}).items() if key in _ABOUT}
         status = as_count(at(about, "status", "code") or first(about, "status_code", "status"))
         answer.error = answer.error or about.get("error")
+        if str(about.get("status")).lower() in ("error", "failed", "failure", "timeout"):
+            answer.message, answer.error = None, answer.error or response or "error"
         if status >= 400:
             answer.message, answer.error = None, f"HTTP {status} {as_text(answer.error or response)}".strip()
         answer.usage = answer.usage or usage_of(record.get("usage"))
@@ -65,6 +67,13 @@ def read_exchange(
         retries = as_count(first(record, "retries", "retry_count")) or as_count(record.get("attempt")) - 1
         origin.retries = max(origin.retries, retries)
     return call_of(origin, request, answer, settings)
+
+
+def _is_plain_answer(response: Any) -> bool:
+    """Some logs hold only the answer's text. A proxy's error page, or another API's body, is not that."""
+    if not isinstance(response, str) or response.lstrip()[:9].lower().startswith(("<html", "<!doctype")):
+        return False
+    return as_object(response).keys().isdisjoint(("error", "object"))
 
 
 def _body(message: Json) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 
 from mera.core.chat import MalformedError, Request
 from mera.core.values import Json, dumps, parse_container
-from mera.traces.calls import Item, Origin
+from mera.traces.calls import Item, Origin, tape_name_in
 from mera.traces.dialects.messages import ROLES, messages_of
 from mera.traces.dialects.requests import tools_of
 from mera.traces.files.entry import Entry
-from mera.traces.formats.conversations import calls_in
+from mera.traces.formats.conversations import calls_in, weights_in
 from mera.traces.formats.reader import Reader
 from mera.traces.loose import as_list, as_object, as_text, first, objects
 
@@ -28,11 +28,15 @@ class ShareGptReader(Reader):
     def read(self, entry: Entry) -> Iterable[Item]:
         record = entry.value
         system = [{"from": "system", "value": record["system"]}] if record.get("system") else []
-        messages = [m for turn in system + as_list(first(record, *_TURNS)) for m in _messages(as_object(turn))]
+        turns = [
+            (turn, m) for turn in map(as_object, system + as_list(first(record, *_TURNS))) for m in _messages(turn)
+        ]
+        messages = [message for _, message in turns]
+        weights = weights_in(record, [turn for turn, message in turns if message.get("role") == "assistant"])
         body = {"messages": messages_of(messages, thoughts=True)}
         if tools := record.get("tools") or _listed_tools(messages):
             body["tools"] = tools_of(tools)
-        for call in calls_in(Origin(entry.where), Request(body)):
+        for call in calls_in(Origin(entry.where, tape_name=tape_name_in(record)), Request(body), weights=weights):
             if "<tool_call>" in as_text(call.output["content"]):
                 call.defect = "holds a tool call that can't be read"
             yield call

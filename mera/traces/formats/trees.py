@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from mera.core.values import Json, dumps
 from mera.traces.calls import Call, Item, Origin, Rejected
 from mera.traces.formats.reader import MISSHAPEN, Reader, reason_for
+from mera.traces.identity import gist
 from mera.traces.shelf import Shelf
 
 _NO_TIME = datetime.min.replace(tzinfo=UTC)
@@ -104,6 +105,8 @@ def _calls_under(node: Node) -> list[Call | Rejected]:
     inner.sort(key=lambda call: call.origin.timestamp or _NO_TIME)
     if len(inner) > 1 and any(isinstance(call, Call) for call in inner):
         return inner
+    if inner and isinstance(node.call, Call) and isinstance(inner[0], Call) and _answers_differ(node.call, inner[0]):
+        return [node.call, *inner]  # Such as a guardrail that ran during the call.
     return [*inner[:-1], _better(inner[-1], node.call)] if inner else [node.call]
 
 
@@ -116,6 +119,10 @@ def _distinct(calls: Iterable[Call | Rejected]) -> list[Call | Rejected]:
             key, earlier = id(call), None  # A mock or a proxy that gives every response one id.
         found[key] = _better(earlier, call) if earlier else call
     return list(found.values())
+
+
+def _answers_differ(one: Call, other: Call) -> bool:
+    return _differ(one, other) and gist(one.output) != gist(other.output)
 
 
 def _differ(one: Call, other: Call) -> bool:
@@ -138,4 +145,4 @@ def _better(one: Call | Rejected, other: Call | Rejected) -> Call | Rejected:
 
 
 def _fullness(item: Call | Rejected) -> tuple[bool, bool]:
-    return (True, "tools" in item.request.body) if isinstance(item, Call) else (False, item.failed is not None)
+    return (True, "tools" in item.request.body) if isinstance(item, Call) else (False, item.failed)

@@ -4,6 +4,7 @@ The text may be JSON, or JSON inside JSON, so the patterns allow for escapes. RE
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -20,7 +21,8 @@ PREFIX = (
 """How the keys of well-known services begin."""
 _BEFORE = r"(?:^|\\[nrt]|[^\w\\])"
 _QUOTE = r"""\\*["']"""
-_IS = rf"(?:{_QUOTE})? ?(?::|=>?) ?(?:\[ ?)?"
+_GAP = r"(?:[\s*]|\\+[nt])*"
+_IS = rf"(?:{_QUOTE})?{_GAP}(?::|=>?|>){_GAP}(?:\[ ?)?"
 _PASSWORD = r"(?i:pass(?:word|wd|phrase|code)|pwd)"
 _KEY = (
     r"(?i:(?:api|access|secret|private|account|subscription|master|auth|license|signing)[ _-]?key|secret|token"
@@ -31,7 +33,10 @@ _PHONE_WORDS = (
     r"(?i:(?:phone|mobile|whatsapp|fax|\btel|\bcell|\bsms|\bcall|\btext|\breach|my number)(?:[_ -]?(?:number|no|num))?)"
 )
 _THEN = r"""(?: (?:me|us|is|at|on|to|back))*[\\"':=#. ]*"""
-_CODE, _L, _ENDS = r"\\+u[0-9a-f]{4}", r"\pL\pN", r"""\s"'\\,;&()\[\]{}"""
+_L, _ENDS = r"\p{Latin}0-9", r"""\s"'\\,;()\[\]{}<"""
+_GROUPS = r"[2-6]\d{3}(?:[\pZ.-]\d{4}[\pZ.-]\d{4}[\pZ.-]\d{4}|[\pZ-]\d{6}[\pZ-]\d{4,5}|\d{9,15})"
+_CODE = re.compile(r"\\+u([0-9a-fA-F]{4})")
+_FRACTION = re.compile(r"-[\d.]+|-?[\d.]*[.eE][-+]?[\d.eE+-]+")
 _NOT_SECRETS = frozenset(
     "string password required optional null none true false redacted secret example hidden unknown reset".split()  # noqa: SIM905
 )
@@ -56,7 +61,7 @@ def luhn_sum(digits: str) -> int:
 
 def _is_mixed(value: str) -> bool:
     """A name in a program, such as `api_key`, has no digit."""
-    return any(map(str.isdigit, value)) and any(map(str.isalpha, value))
+    return any(map(str.isdigit, value)) and any(map(str.isalpha, value)) and not _FRACTION.fullmatch(value)
 
 
 def _looks_random(value: str) -> bool:
@@ -66,12 +71,15 @@ def _looks_random(value: str) -> bool:
 
 def _is_password(value: str) -> bool:
     return (
-        value.lower() not in _NOT_SECRETS and any(map(str.isalnum, value)) and not value.startswith(("<", "${", "{{"))
+        value.lower() not in _NOT_SECRETS
+        and any(map(str.isalnum, value))
+        and not value.startswith(("<", "$", "{{", "/"))
+        and value.count(" ") < 3
     )
 
 
 def _is_bare_password(value: str) -> bool:
-    return _is_password(value) and re.search(r"[0-9!@#$%^&*]", value) is not None
+    return _is_password(value) and re.search(r"[0-9!@#$%^&*]", value) is not None and not _FRACTION.fullmatch(value)
 
 
 def _is_phone(value: str) -> bool:
@@ -82,23 +90,26 @@ def _is_national(value: str) -> bool:
     return _is_phone(value) and 9 <= len(digits_of(value)) <= 12
 
 
-_Rule = tuple[Kind, str, Callable[[str], bool]]
+_Rule = tuple[Kind, str, Callable[[str], object]]
 _RULES: tuple[_Rule, ...] = (
-    ("secret", r"PRIVATE KEY(?: BLOCK)?-----((?:[\w+/=\s:,]|-\w|\\+[nr/])+)", bool),
+    ("secret", r"PRIVATE KEY(?: BLOCK)?-----((?:[\w+/=\s:,]|-\w|\\+[nr/])+)", re.compile(r"[\w+/]{20}").search),
     ("secret", rf"{_BEFORE}((?:{PREFIX})[\w-]{{16,}})", _looks_random),
     ("secret", rf"{_BEFORE}((?:AKIA|ASIA)[0-9A-Z]{{16}})\b", bool),
     ("secret", rf"{_BEFORE}(eyJ[\w-]{{8,}}\.[\w-]{{8,}}\.[\w-]*|(?:SG|ya29)\.[\w.-]{{30,}})", bool),
     ("secret", r"hooks\.slack\.com\\*/services\\*/((?:\w|\\*/){20,})", bool),
-    ("secret", r"""://[^\s:/@"'\\]*:([^\s/@"\\]{3,})@""", _is_password),
+    ("secret", r"""://[^\s:/@"'\\]*:([^\s/"\\,]{3,})@""", _is_password),
     ("secret", rf"(?i:bearer) ({_BASE64}{{12,}})", _looks_random),
     ("secret", rf"(?i:authorization){_IS}(?:{_QUOTE})?(?:Basic |Token |Api-Key )?({_BASE64}{{12,}})", bool),
     ("secret", rf"{_KEY}(?:{_IS}| is )(?:{_QUOTE})?({_BASE64}{{12,}})", _is_mixed),
-    ("secret", rf"""{_PASSWORD}{_IS}\\*"((?:[^\s"\\]|{_CODE})(?:[^\n"\\]|{_CODE}){{3,}})""", _is_password),
+    ("secret", rf"""{_PASSWORD}{_IS}(?:\\*")+([^\s"\\,:}}\]][^\n"\\]{{3,}})""", _is_password),
     ("secret", rf"""{_PASSWORD}{_IS}'([^\s'"\\][^\n'"\\]{{3,}})'""", _is_password),
     ("secret", rf"""{_PASSWORD}(?:{_IS}| is:? )'?([^{_ENDS}]{{3,}}[^{_ENDS}.])""", _is_bare_password),
-    ("email", rf"(?:^|\\[nrt]|[^{_L}_\\])([{_L}_][{_L}_.%+'-]*(?:@|%40)[{_L}-]+(?:\.[{_L}-]+)*\.\pL{{2,}})", bool),
-    ("card", r"\b([2-6]\d{3}(?:[ .-]\d{4}[ .-]\d{4}[ .-]\d{4}|[ -]\d{6}[ -]\d{4,5}|\d{9,15}))\b", bool),
-    ("card", r"\\[nrt]([2-6]\d{3}(?:[ .-]\d{4}[ .-]\d{4}[ .-]\d{4}|[ -]\d{6}[ -]\d{4,5}|\d{9,15}))\b", bool),
+    ("secret", rf"PASSW(?:OR)?D=([^{_ENDS}]{{4,}})", _is_password),
+    ("secret", r"[?&]key=([\w-]{12,})", _is_mixed),
+    ("secret", rf"""(?i:cookie){_IS}(?:{_QUOTE})?[\w.-]+=([^\n"'\\]{{8,}})""", bool),
+    ("email", rf"(?:^|\\[nrt]|[^{_L}_\\])([{_L}_][{_L}_.%+'-]*(?:@|%40)(?:[{_L}-]+\.)+\p{{Latin}}{{2,}})", bool),
+    ("card", rf"(?:\b|\\[nrt])({_GROUPS})\b", bool),
+    ("card", rf"\b\d{{4}} ({_GROUPS})\b", bool),  # After a year, which the last rule takes in.
     ("phone", rf"{_BEFORE}(\+\d{{1,3}}(?:[ .-]?\(\d{{1,4}}\))?(?:[ .-]?\d){{6,12}})\b", _is_phone),
     ("phone", rf"{_BEFORE}((?:1[ .-])?(?:\(\d{{3}}\) ?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}})\b", _is_phone),
     ("phone", rf"{_BEFORE}(\(?0\d{{1,4}}\)?(?:[ .-]\d{{2,8}}){{1,4}})\b", _is_national),
@@ -117,7 +128,7 @@ def _compiled(pattern: str | bytes) -> Any:
 def detector(kinds: frozenset[Kind]) -> Callable[[bytes], object]:
     """One quick pass that is true of every text in which `find` finds something, and of few others."""
     patterns = [pattern for kind, pattern, _ in _RULES if kind in kinds]
-    patterns += [r"\\u0040|\\u[0-9a-f]{4}[\w.-]*@"] if "email" in kinds else []
+    patterns += [_CODE.pattern] if patterns else []
     search: Callable[[bytes], object] = _compiled("|".join(patterns).encode()).search if patterns else lambda _: None
     return search
 
@@ -125,7 +136,27 @@ def detector(kinds: frozenset[Kind]) -> Callable[[bytes], object]:
 def find(text: str, kinds: Iterable[Kind]) -> list[Found]:
     """In order, with no overlaps."""
     wanted = frozenset(kinds)
-    return without_overlaps(_candidates(text, wanted)) if detector(wanted)(text.encode()) else []
+    plain = unescaped(text)
+    found = without_overlaps(_candidates(plain, wanted)) if detector(wanted)(plain.encode()) else []
+    if not found or len(plain) == len(text):
+        return found
+    # Each escape is one character of the plain text, and shifts all that follows it.
+    places, shifts = [0], [0]
+    for code in _CODE.finditer(text):
+        places.append(code.start() - shifts[-1] + 1)
+        shifts.append(shifts[-1] + len(code[0]) - 1)
+    ends = ([place + shifts[bisect_right(places, place) - 1] for place in (item.start, item.end)] for item in found)
+    return [Found(start, end, item.kind) for (start, end), item in zip(ends, found, strict=True)]
+
+
+def unescaped(text: str) -> str:
+    """Python's `json` writes every letter beyond ASCII as an escape. What can't stand bare in JSON becomes a break."""
+
+    def char(code: re.Match[str]) -> str:
+        letter = chr(int(code[1], 16))
+        return "\x7f" if letter < " " or letter in '"\\' or "\ud800" <= letter <= "\udfff" else letter
+
+    return _CODE.sub(char, text) if "\\u" in text else text
 
 
 def _candidates(text: str, kinds: frozenset[Kind]) -> Iterator[Found]:
@@ -133,16 +164,20 @@ def _candidates(text: str, kinds: frozenset[Kind]) -> Iterator[Found]:
         for match in _compiled(pattern).finditer(text) if kind in kinds else ():
             start, end = match.span(1)
             value = text[start:end]
-            if kind in ("phone", "card") and is_inside_a_number(text, start, end):
+            if kind == "secret" and (field := re.search(r"&\w+=", value)):  # The next field of a query.
+                value, end = value[: field.start()], start + field.start()
+            if kind in ("phone", "card") and is_inside_a_number(text, start, end, hyphens=kind == "phone"):
                 continue
             if accepts(value) and (kind != "card" or luhn_sum(digits_of(value)) == 0):
                 yield Found(start, end, kind)
 
 
-def is_inside_a_number(text: str, start: int, end: int) -> bool:
+def is_inside_a_number(text: str, start: int, end: int, *, hyphens: bool = True) -> bool:
     """Such as a decimal's digits, or one group of an order number or a UUID."""
     before, after = text[max(0, start - 2) : start], text[end : end + 2]
-    return bool(re.fullmatch(r"\d[.:]|\w-", before) or re.fullmatch(r"[.:]\d|-\w", after))
+    if hyphens and (re.fullmatch(r"\w-", before, re.ASCII) or re.fullmatch(r"-\w", after, re.ASCII)):
+        return True
+    return bool(re.fullmatch(r"\d[.:]", before) or re.fullmatch(r"[.:]\d", after))
 
 
 def without_overlaps(found: Iterable[Found]) -> list[Found]:
@@ -163,7 +198,7 @@ def identity(kind: Kind, value: str) -> str:
 
 
 def values_in(text: str, kinds: Iterable[Kind]) -> set[tuple[Kind, str]]:
-    return {(item.kind, identity(item.kind, text[item.start : item.end])) for item in find(text, kinds)}
+    return {(item.kind, identity(item.kind, unescaped(text[item.start : item.end]))) for item in find(text, kinds)}
 
 
 def masked(text: str, kinds: Iterable[Kind]) -> str:

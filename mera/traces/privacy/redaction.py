@@ -13,14 +13,12 @@ from mera.traces.privacy.finding import (
     find,
     identity,
     is_inside_a_number,
+    unescaped,
     without_overlaps,
 )
 from mera.traces.privacy.stand_ins import stand_in
 
-_NUMBER = re.compile(r"(?:(?<=\\[nrt])|(?<!\w))\d(?:[ ().-]{0,2}\d){6,18}(?!\w)")
-_ESCAPED_ADDRESS = re.compile(
-    r"(?<![\w.+-])(?=(?:[\w.+-]|\\+u[0-9a-f]{4}){1,64}?(?:@|\\+u0040))(?:[\w.+@-]|\\+u[0-9a-f]{4})+"
-)
+_NUMBER = re.compile(r"(?:(?<=\\[nrt])|(?<!\w))\d(?:[ ().-]{0,2}\d){6,18}(?!\w)", re.ASCII)
 _MAX_SPREAD = 200
 
 
@@ -49,11 +47,11 @@ class Redactor:
         A value that is known by its label ("password", "phone") is then replaced where it stands bare too, except
         in the last `apart` texts: a password such as "number" must not rewrite a tool's schema.
         """
-        if "email" in self.kinds:
-            texts = [_ESCAPED_ADDRESS.sub(_unescaped, text) if "\\u" in text else text for text in texts]
         found = [find(text, self.kinds) for text in texts]
         values = {
-            (item.kind, text[item.start : item.end]) for text, some in zip(texts, found, strict=True) for item in some
+            (item.kind, unescaped(text[item.start : item.end]))
+            for text, some in zip(texts, found, strict=True)
+            for item in some
         }
         self.used.update(kind for kind, _ in values)
         for index in range(len(texts) - apart if values else 0):
@@ -63,7 +61,7 @@ class Redactor:
     def _replaced(self, text: str, found: Sequence[Found]) -> str:
         pieces, done = [], 0
         for item in found:
-            pieces += [text[done : item.start], stand_in(self._key, item.kind, text[item.start : item.end])]
+            pieces += [text[done : item.start], stand_in(self._key, item.kind, unescaped(text[item.start : item.end]))]
             done = item.end
         return "".join([*pieces, text[done:]])
 
@@ -75,7 +73,7 @@ def _elsewhere(text: str, values: set[tuple[Kind, str]]) -> Iterator[Found]:
             if kind and not is_inside_a_number(text, *match.span()):
                 yield Found(*match.span(), kind)
     for value in sorted(value for kind, value in values if kind == "secret")[:_MAX_SPREAD]:
-        start = text.find(value) if len(value) >= (6 if value.isalpha() else 4) else -1
+        start = text.find(value) if len(value) >= (8 if value.isalpha() else 4) else -1
         while start >= 0:
             if _stands_alone(text, start, start + len(value)):
                 yield Found(start, start + len(value), "secret")
@@ -84,18 +82,10 @@ def _elsewhere(text: str, values: set[tuple[Kind, str]]) -> Iterator[Found]:
 
 def _stands_alone(text: str, start: int, end: int) -> bool:
     before, after = text[max(0, start - 12) : start], text[end : end + 2]
-    if after[:1].isalnum() or re.search(r"(?<!\\)[^\W_]$|\\$|\\[^nrt]$(?<=\w)", before):
+    if re.match(r"[A-Za-z0-9]", after) or re.search(r"(?<!\\)[A-Za-z0-9]$|\\[^nrt\"]?$", before):
         return False
+    if text[start:end].isdigit() and (before.rstrip().endswith('":') or is_inside_a_number(text, start, end)):
+        return False  # Another field's number.
     # The message's own structure: a key, or a role or a type.
     is_own_string = before.endswith('"') and not before.endswith('\\"') and after.startswith('"')
     return not is_own_string or before.endswith(('"content":"', '"text":"'))
-
-
-def _unescaped(match: re.Match[str]) -> str:
-    """Python's `json` writes the é of an address as an escape, and some writers do the same to its @."""
-
-    def char(escape: re.Match[str]) -> str:
-        letter = chr(int(escape[1], 16))
-        return letter if letter == "@" or letter.isalnum() else escape[0]
-
-    return re.sub(r"\\+u([0-9a-f]{4})", char, match[0])

@@ -65,7 +65,9 @@ def _call(origin: Origin, attributes: Json, events: list[Json], error: str | Non
         return read_generation(origin, {key: attributes.get(f"langfuse.observation.{n}") for key, n in names.items()})
     if "mlflow.spanInputs" in attributes:
         prompt, answer, settings = mlflow.exchange(attributes)
-    elif any(key.startswith(("llm.input_messages", "llm.prompts", "input.value")) for key in attributes):
+    elif any(key.startswith(("llm.input_messages", "llm.prompts")) for key in attributes) or (
+        "input.value" in attributes and not genai.has_content(attributes)
+    ):
         prompt, answer, settings = openinference.exchange(attributes)
     else:
         prompt, answer, settings = genai.exchange(attributes, events)

@@ -15,11 +15,17 @@ _CONTENT = ("gen_ai.input.messages", "gen_ai.prompt", "gen_ai.prompt.0.role", "g
 _WRAPPED = ("gen_ai.content.prompt", "gen_ai.content.completion", "gen_ai.client.inference.operation.details")
 
 
+def has_content(attributes: Json) -> bool:
+    return not attributes.keys().isdisjoint(_CONTENT)
+
+
 def is_call(attributes: Json, events: list[Json]) -> bool:
     if operation := first(attributes, "gen_ai.operation.name", "llm.request.type"):
         return operation in _CALLS
     has_events = any(event["name"] in ("gen_ai.choice", *_WRAPPED) for event in events)
-    return has_events or not attributes.keys().isdisjoint((*_CONTENT, "gcp.vertex.agent.llm_request"))
+    return has_events or not attributes.keys().isdisjoint(
+        (*_CONTENT, "gcp.vertex.agent.llm_request", "ai.prompt.messages")
+    )
 
 
 def exchange(attributes: Json, events: list[Json]) -> tuple[Any, Answer, Json]:
@@ -29,7 +35,9 @@ def exchange(attributes: Json, events: list[Json]) -> tuple[Any, Answer, Json]:
             attributes = event["fields"] | attributes
     settings = settings_in({key.removeprefix("gen_ai.request."): value for key, value in attributes.items()})
     functions = [f | {"parameters": whole(f, "parameters") or whole(f, "input_schema")} for f in _functions(attributes)]
-    settings |= settings_in({"tools": whole(attributes, "gen_ai.tool.definitions") or functions})
+    settings |= settings_in(
+        {"tools": whole(attributes, "gen_ai.tool.definitions") or functions or attributes.get("ai.prompt.tools")}
+    )
     if system := whole(attributes, "gen_ai.system_instructions"):
         settings["system"] = system
     prompt = _prompt(attributes, events)
@@ -44,7 +52,11 @@ def with_facts(answer: Answer, attributes: Json) -> Answer:
 
     cached = tokens("cache_read.input_tokens", "cache_read_input_tokens", "input_tokens.cached", "cached_tokens")
     sent, received = tokens("input_tokens", "prompt_tokens"), tokens("output_tokens", "completion_tokens")
-    answer.usage = answer.usage or counted(sent, received, cached or tokens("details.cache_read_tokens"))
+    cached = cached or tokens("details.cache_read_tokens")
+    written = tokens("cache_creation.input_tokens", "cache_creation_input_tokens", "cache_write.input_tokens")
+    if sent < cached + written:  # So this source counts as Anthropic does, with the cache apart.
+        sent += cached + written
+    answer.usage = answer.usage or counted(sent, received, cached)
     answer.id = answer.id or as_name(attributes.get("gen_ai.response.id"))
     answer.model = answer.model or as_name(first(attributes, "gen_ai.response.model", "gen_ai.request.model"))
     reasons = first(attributes, "gen_ai.response.finish_reasons", "gen_ai.response.finish_reason")
@@ -69,7 +81,7 @@ def _prompt(attributes: Json, events: list[Json]) -> Any:
     ]
     if any(message["content"] is None and message["role"] != "assistant" for message in messages):
         raise MalformedError("the prompt is missing: its source was set not to capture content")
-    return messages or first(attributes, "gen_ai.prompt", "gcp.vertex.agent.llm_request")
+    return messages or first(attributes, "gen_ai.prompt", "gcp.vertex.agent.llm_request", "ai.prompt.messages")
 
 
 def _output(attributes: Json, events: list[Json]) -> Any:
@@ -83,8 +95,15 @@ def _output(attributes: Json, events: list[Json]) -> Any:
     for event in events:
         if event["name"] == "gen_ai.choice":
             message = decoded(event["fields"].get("message"))
-            message = _said("assistant", message if isinstance(message, dict) else {"content": message})
+            is_message = isinstance(message, dict) and not message.keys().isdisjoint(("role", "content", "tool_calls"))
+            message = _said("assistant", message if is_message else {"content": event["fields"].get("message") or None})
             return message | {"finish_reason": event["fields"].get("finish_reason")}
+    if "ai.prompt.messages" in attributes:  # Vercel's AI SDK.
+        text, calls = (
+            first(attributes, "ai.response.text", "ai.response.object"),
+            whole(attributes, "ai.response.toolCalls"),
+        )
+        return {"role": "assistant", "content": text, "tool_calls": calls} if text or calls else None
     return first(attributes, "gen_ai.completion", "gen_ai.output", "gcp.vertex.agent.llm_response")
 
 

@@ -7,9 +7,10 @@ from mera.traces.dialects.answers import Answer, answer_of
 from mera.traces.dialects.requests import settings_in
 from mera.traces.dialects.usage import counted
 from mera.traces.formats.spans.attributes import numbered, whole
-from mera.traces.loose import as_list, as_name, as_object, first
+from mera.traces.loose import as_count, as_list, as_name, as_object, first
 
 MARKS = ("__REDACTED__",)
+_COMPLETION = "llm.choices.0.completion.text"
 
 
 def exchange(attributes: Json) -> tuple[Any, Answer, Json]:
@@ -28,7 +29,10 @@ def exchange(attributes: Json) -> tuple[Any, Answer, Json]:
     answer = answer_of(attributes.get("output.value"), bare=False)
     if answer.message is None:
         turns = [_message(flat) for flat in numbered(attributes, "llm.output_messages")]
-        calls = [call for turn in turns for call in turn["tool_calls"]]
+        if as_count(settings.get("n")) > 1:  # Then they are choices. Otherwise they are the items of one turn.
+            del turns[1:]
+        turns = turns or [_message({"message.content": text}) for text in [attributes.get(_COMPLETION)] if text]
+        calls = [*{str(call): call for turn in turns for call in turn["tool_calls"]}.values()]
         text = next((turn["content"] for turn in turns if turn["content"]), None)
         answer = answer_of(
             {"role": "assistant", "content": text, "tool_calls": calls} if turns else attributes.get("output.value")

@@ -1,0 +1,1 @@
+"""The HTTP service that stands between an agent and its teacher."""

@@ -1,0 +1,48 @@
+"""Who may call the gateway."""
+
+import hmac
+import ipaddress
+import os
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from mera.core.errors import InputError
+from mera.gateway.errors import RequestError
+
+
+class Access:
+    def __init__(self, variable: str) -> None:
+        self._variable = variable
+        self.keys = [os.fsencode(key) for key in os.environ.get(variable, "").replace(",", " ").split()]
+
+    def require_keys_for(self, host: str) -> None:
+        if not self.keys and not _is_loopback(host):
+            raise InputError(
+                f"On {host or 'every address'}, anyone could spend the teacher's key, so API keys are required. "
+                f"Put them in {self._variable}, separated by commas."
+            )
+
+    def check(self, request: web.BaseRequest) -> None:
+        headers = request.headers
+        if self.keys:
+            offered = (headers.get("Authorization", "").rpartition(" ")[2], headers.get("x-api-key", ""))
+            if not any(hmac.compare_digest(os.fsencode(text), key) for text in offered for key in self.keys):
+                raise RequestError(401, "The API key is missing, or is not one of this gateway's.")
+        elif "Origin" in headers and not _is_loopback(_host_of(headers["Origin"])):
+            # Any page in the user's browser can reach loopback.
+            raise RequestError(403, f"Web pages may call this gateway only with an API key. Set {self._variable}.")
+
+
+def _host_of(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,61 @@
+"""A verdict holds for the back end and precision that the gate ran. On another, the gate's slices are replayed."""
+
+import asyncio
+import logging
+
+from filelock import AsyncFileLock
+
+from mera.core.errors import BrokenStateError, MeraError
+from mera.core.stored import Document
+from mera.core.values import digest
+from mera.gate.decide import drop_of
+from mera.gate.replay import replay_async
+from mera.gate.report import Report
+from mera.release.live import Released
+from mera.runtime.cascade import FAILED, Student
+from mera.runtime.state import State
+from mera.traces.dataset import slices_by_id
+from mera.workload.folder import Workload
+
+logger = logging.getLogger(__name__)
+_AT_ONCE = 16
+
+
+class _Replayed(Document, frozen=True):
+    backend: str
+    drop_limit: float
+    allowed: float
+
+
+async def require_judged(workload: Workload, released: Released, state: State, student: Student, backend: str) -> None:
+    if backend == state.backend or state.point is None:
+        return
+    path = workload.store / "backends" / f"{digest([released.content_hash, backend])}.json"
+    path.parent.mkdir(exist_ok=True)
+    async with AsyncFileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            (await _replay(workload, released, state, student, backend)).save(path)
+    result = _Replayed.load(path)
+    if result.drop_limit > result.allowed:
+        raise BrokenStateError(
+            f"On {backend}, version {released.version} may lose {result.drop_limit * 100:.2f} points, and "
+            f"{result.allowed * 100:.2f} are allowed. Serve it at the precision that the gate judged, {state.backend}."
+        )
+
+
+async def _replay(workload: Workload, released: Released, state: State, student: Student, backend: str) -> _Replayed:
+    gate = Report.load(workload.report_path(released.report_id)).gate
+    weights = workload.lineage.judged_on(released.content_hash)
+    slices = await asyncio.to_thread(slices_by_id, workload.lake.head(), weights)
+    if not slices:
+        raise BrokenStateError(
+            f"Version {released.version} was judged on {state.backend}, and the slices to replay it on {backend} are "
+            "not in this workload. Run `mera cycle` here."
+        )
+    logger.warning("Replaying %d gate slices, since version %d is new to %s.", len(slices), released.version, backend)
+    outcomes = await replay_async(student, state.verifiers.grade(), slices, "Replaying", _AT_ONCE)
+    if any(outcome.reason == FAILED for outcome in outcomes):  # Falling back loses nothing, and would pass for proof.
+        raise MeraError(f"The student failed during its replay on {backend}.")
+    # A version that was forced on may be as bad as it was when it was forced, and no worse.
+    allowed = max(gate.settings.max_quality_drop, gate.decision.chosen.drop_limit if gate.decision.chosen else 0)
+    return _Replayed(backend=backend, drop_limit=drop_of(outcomes).upper(gate.alpha), allowed=allowed)

@@ -1,0 +1,194 @@
+"""One model call, from the client's request to its record and its reply."""
+
+import asyncio
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import orjson
+from aiohttp import web
+from multidict import CIMultiDict
+
+from mera.core.chat import Request
+from mera.core.slices import Usage
+from mera.core.values import Json, parse_container
+from mera.gateway.draws import Draw, Draws
+from mera.gateway.errors import RequestError
+from mera.gateway.metrics import Metrics
+from mera.gateway.recorder import Recorder
+from mera.gateway.relay import Relay
+from mera.gateway.replies import as_stream, completion
+from mera.gateway.students import Serving, Students
+from mera.gateway.teacher import Teacher, reaching, returned_headers, whole_body
+from mera.gateway.validation import check_chat, parse_body
+from mera.models.support import unsupported
+from mera.runtime.cascade import UNKNOWN, run_cascade
+from mera.traces.calls import tape_name_in
+from mera.traces.dialects.answers import answer_of, is_response
+from mera.traces.dialects.requests import request_of
+from mera.traces.loose import as_count
+from mera.workload.settings import Settings
+
+_EVENTS = "text/event-stream"
+_LAST_WORDS_SECONDS = 5
+"""How long a finished answer waits for the token counts that follow it."""
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: Settings
+    teacher: Teacher
+    students: Students
+    draws: Draws
+    recorder: Recorder
+    metrics: Metrics
+
+
+class ModelCall:
+    def __init__(self, services: Services, http: web.BaseRequest, raw: bytes, api: str) -> None:
+        self._services, self._http, self._raw, self._is_chat = services, http, raw, api == "chat"
+        self._body = parse_body(raw)
+        if self._is_chat:
+            check_chat(self._body)
+        self._id, self._started = uuid.uuid4().hex, time.time()
+        name = http.headers.get("x-mera-tape", "").encode(errors="replace").decode()
+        self._tape = name or tape_name_in(self._body.get("metadata"))
+        self._drawn: tuple[Draw, Request] | None = None
+        self._relay: Relay | None = None
+        self._is_recorded = False
+        self._facts: Json = {
+            **{"api": api, "served_by": "teacher", "route": "direct", "key_chance": 1, "student_cost": 0},
+            **{"reason": "no champion" if self._is_chat else "not a chat completion", "verdicts": {}},
+            **{"state": None, "version": None, "cut": None, "error": None},
+            "retries": as_count(http.headers.get("x-stainless-retry-count")),
+        }
+
+    async def respond(self) -> web.StreamResponse:
+        try:
+            if self._is_chat and (champion := self._services.students.champion):  # noqa: SIM102
+                if answered := await self._ask_student(champion):
+                    return answered
+            self._facts["served_by"] = "teacher"
+            return await self._ask_teacher()
+        except RequestError as error:
+            response = error.response()
+            # A teacher that took the request and then timed out or broke off may well have billed it.
+            billed = error.status == 504 or "Connect" not in str(error)
+            response.headers.update(self._record(None, **{"cut" if billed else "error": str(error).rstrip(".")}))
+            return response
+        except (asyncio.CancelledError, ConnectionError):
+            self._record(self._relay and self._relay.so_far(), cut="cut off when the client left")
+            raise
+
+    async def _ask_student(self, champion: Serving) -> web.Response | None:
+        facts, holdout = self._facts, self._services.settings.gateway.holdout
+        facts |= {"state": champion.released.content_hash, "version": champion.released.version}
+        try:
+            # In the form that the lake has it, and so that replay saw.
+            request = request_of(self._body)
+            draw = self._services.draws.draw(self._tape, request)
+            needs = unsupported(Request(self._body))
+            is_known = champion.state.skillbook.knows(request)
+        except Exception:
+            facts["reason"] = "uses a form that can't be read"
+            return None
+        self._drawn = draw, request
+        if needs or not is_known:  # Held out or not, such a call is the teacher's. So it is a fair sample of its kind.
+            facts["reason"] = f"uses {needs}" if is_known else UNKNOWN
+            return None
+        if draw.value < holdout:
+            facts |= {"route": "holdout", "reason": "holdout", "key_chance": holdout}
+            return None
+        facts |= {"served_by": "student", "route": "student", "reason": "", "key_chance": 0}
+        (attempt,) = await run_cascade([champion], request)
+        facts["verdicts"] = attempt.verdicts
+        facts["student_cost"] = self._services.settings.prices.student(attempt.usage or Usage(0, 0))
+        if attempt.reply is None or attempt.usage is None:
+            facts |= {"route": "fallback" if attempt.usage else "direct", "reason": attempt.reason}
+            return None
+        whole = completion(attempt.reply, attempt.usage, self._id, f"mera-student-v{champion.released.version}")
+        return self._whole(whole, CIMultiDict(self._record(whole)))
+
+    def _whole(self, whole: Json, headers: CIMultiDict[str]) -> web.Response:
+        is_streamed = self._body.get("stream")
+        headers["Content-Type"] = _EVENTS if is_streamed else "application/json"
+        return web.Response(body=as_stream(whole, self._body) if is_streamed else orjson.dumps(whole), headers=headers)
+
+    async def _ask_teacher(self) -> web.StreamResponse:
+        teacher = self._services.teacher
+        async with await teacher.send(self._http, self._raw) as upstream:
+            headers, is_streamed = returned_headers(upstream), self._body.get("stream") and upstream.status == 200
+            if is_streamed and upstream.content_type != "application/json":
+                return await self._stream(upstream, headers)
+            raw = await whole_body(upstream)
+        if upstream.status >= 300:
+            raw = teacher.without_keys(raw)
+            headers.update(self._record(None, error=f"HTTP {upstream.status} {raw[:2000].decode(errors='replace')}"))
+            return web.Response(body=raw, status=upstream.status, headers=headers)
+        text = raw.decode(errors="replace")
+        answer: Any = parse_container(text)
+        if is_streamed and answer is None:  # A stream under the wrong content type.
+            relay = self._relay = Relay(is_chat=self._is_chat)
+            events = relay.feed(raw) + relay.feed(b"")
+            answer, rest = relay.finish()
+            headers.update(self._record(answer, cut=_cut(relay)) | {"Content-Type": _EVENTS})
+            return web.Response(body=events + rest, headers=headers)
+        headers.update(self._record(text if answer is None else answer))
+        if is_streamed and self._is_chat:  # A teacher that can't stream.
+            if isinstance(answer, dict) and is_response(answer):
+                return self._whole(answer, headers)
+            return web.Response(body=teacher.without_keys(raw), status=502, headers=headers)
+        return web.Response(body=raw, status=upstream.status, headers=headers)
+
+    async def _stream(self, upstream: aiohttp.ClientResponse, headers: CIMultiDict[str]) -> web.StreamResponse:
+        relay = self._relay = Relay(is_chat=self._is_chat)
+        headers.update(self._headers() | {"Content-Type": _EVENTS, "Cache-Control": "no-cache"})
+        response, unsent = web.StreamResponse(headers=headers), b""
+        await response.prepare(self._http)
+        while not relay.is_over:
+            if unsent:
+                await response.write(unsent)
+            piece = b""
+            with suppress(RequestError), reaching():
+                async with asyncio.timeout(_LAST_WORDS_SECONDS if relay.is_ending else None):
+                    piece = await upstream.content.readany()
+            unsent = relay.feed(piece)
+            if not piece:
+                break
+        answer, rest = relay.finish()
+        self._record(answer, cut=_cut(relay))
+        await response.write_eof(unsent + self._services.teacher.without_keys(rest))
+        if relay.is_whole and not upstream.content.is_eof():
+            # Once its last bytes are in, the connection can be used again.
+            with suppress(RequestError), reaching():
+                async with asyncio.timeout(0.1):
+                    await upstream.content.wait_eof()
+        return response
+
+    def _headers(self) -> dict[str, str]:
+        return {"x-mera-served-by": self._facts["served_by"], "x-mera-call-id": self._id}
+
+    def _record(self, response: Any, **ending: str | None) -> dict[str, str]:
+        """Call this before the client can have the whole reply. Gives the reply's headers."""
+        services, facts = self._services, self._facts
+        if self._is_recorded:
+            return self._headers()
+        self._is_recorded = True
+        facts |= ending
+        facts["seconds"] = time.time() - self._started
+        if self._drawn and (message := answer_of(response, bare=False).message):
+            services.draws.remember(*self._drawn, message)
+        # A reason may go on to name a field of the request's, which would make the labels endless.
+        label = "unsupported" if facts["reason"].startswith("uses ") else facts["reason"].partition(":")[0]
+        services.metrics.count("calls", facts["served_by"], facts["route"], label)
+        services.metrics.time(facts["served_by"], facts["seconds"])
+        parts = {"request": self._body, "response": response, "facts": facts}
+        is_kept = services.recorder.record("call", self._id, self._started, self._tape, **parts)
+        return self._headers() if is_kept else self._headers() | {"x-mera-recorded": "false"}
+
+
+def _cut(relay: Relay) -> str | None:
+    return None if relay.is_whole else "cut off before its end"

@@ -1,0 +1,76 @@
+"""One random number for each tape, the same at every turn and in every worker."""
+
+import hashlib
+import random
+import sqlite3
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from mera.core.chat import Request
+from mera.core.values import Json, digest
+from mera.traces.identity import conversation_names, gist, issued_id
+
+_KEPT_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Draw:
+    value: float
+    """Uniform between 0 and 1."""
+    asked: str | None = None
+    """For an unnamed tape, the name of this request."""
+    row: int | None = None
+
+
+class Draws:
+    """A named tape's number is a hash of its name. An unnamed one is followed from each answer to the next request.
+
+    A hash of its opening words would do without a table, but would always give "Hi" the same number.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _db(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        db = sqlite3.connect(self._path, timeout=0.25, isolation_level=None)
+        db.executescript("""
+            PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;
+            CREATE TABLE IF NOT EXISTS ends (name TEXT, draw REAL, time REAL);
+            CREATE INDEX IF NOT EXISTS by_name ON ends (name);
+        """)
+        return db
+
+    def draw(self, tape_name: str | None, request: Request) -> Draw:
+        if tape_name:
+            return Draw(int.from_bytes(hashlib.sha256(f"draw {tape_name}".encode()).digest()[:6]) / 2**48)
+        asked, parent, cites = conversation_names(request.messages)
+        with suppress(sqlite3.Error, OSError):  # A full disk costs the stickiness, not the call.
+            for name in filter(None, (parent, cites)):
+                query = "SELECT draw, rowid FROM ends WHERE name = ? ORDER BY rowid DESC"
+                if found := self._db.execute(query, (name + (cites or "") * (name == parent),)).fetchone():
+                    return Draw(found[0], asked, found[1] if name == parent and not cites else None)
+        return Draw(random.random(), asked)
+
+    def remember(self, draw: Draw, request: Request, answer: Json) -> None:
+        if draw.asked is None:
+            return
+        issued = issued_id(answer)
+        end = digest([draw.asked, gist(answer)]) + (issued or conversation_names(request.messages)[2] or "")
+        with suppress(sqlite3.Error, OSError):
+            # Conversations that open alike each leave a row, and each takes one away as it goes on.
+            self._db.execute("DELETE FROM ends WHERE rowid = ?", (draw.row,))
+            rows = [(name, draw.value, time.time()) for name in (end, issued) if name]
+            self._db.executemany("INSERT INTO ends VALUES (?, ?, ?)", rows)
+
+    def expire(self) -> None:
+        if "_db" in vars(self):
+            with suppress(sqlite3.Error):
+                oldest = "SELECT rowid FROM ends ORDER BY rowid LIMIT 5000"
+                self._db.execute(
+                    f"DELETE FROM ends WHERE rowid IN ({oldest}) AND time < ?", (time.time() - _KEPT_SECONDS,)
+                )

@@ -1,0 +1,30 @@
+"""The gateway's own errors, in the shape that the caller's client expects."""
+
+import orjson
+from aiohttp import web
+
+from mera.core.values import Json
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class RequestError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+
+    @property
+    def body(self) -> Json:
+        """OpenAI's shape. With `type` at the top it is Anthropic's too."""
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"message": str(self), "type": kind, "param": self.param, "code": None}}
+
+    def response(self) -> web.Response:
+        response = json_response(self.body, self.status)
+        if self.status == 429:
+            response.headers["Retry-After"] = "1"
+        return response
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=orjson.dumps(value), status=status, content_type="application/json")

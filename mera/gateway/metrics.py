@@ -1,0 +1,83 @@
+"""Prometheus metrics, summed over the gateway's processes."""
+
+import zlib
+from bisect import bisect_left
+from collections import Counter
+from itertools import accumulate
+from typing import Any
+
+import orjson
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+SLOT_BYTES = 2**14
+_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, float("inf"))
+_COUNTERS = {
+    "calls": ("Model calls.", ("served_by", "route", "reason")),
+    "responses": ("Responses, by HTTP status.", ("status",)),
+    "unrecorded": ("Calls that were answered but could not be recorded.", ()),
+}
+_GAUGES = {
+    "in_flight": "Requests being served.",
+    "workers_ready": "Workers that have loaded the live state.",
+    "champion_version": "The version being served, or 0.",
+    "not_recording": "Above 0 while the journal can't be written.",
+    "not_absorbing": "1 while the journal can't be moved into the lake.",
+    "not_following": "1 while MLflow's aliases can't be followed.",
+    "not_loaded": "Above 0 while the live state can't be loaded.",
+}
+
+
+class Metrics:
+    """Each process counts for itself, and publishes to its own slot of shared memory. No lock can be left held."""
+
+    def __init__(self, slots: Any, index: int) -> None:
+        self._slots, self._index = slots, index
+        # A worker that replaces a dead one carries its counts on, so that the sums never fall.
+        self._values = Counter({key: n for key, n in self._read(index).items() if key not in _GAUGES})
+
+    def count(self, name: str, *labels: str) -> None:
+        self._values["|".join((name, *labels))] += 1
+
+    def set(self, name: str, value: int) -> None:
+        self._values[name] = value
+
+    def time(self, served_by: str, seconds: float) -> None:
+        self._values[f"bucket|{served_by}|{bisect_left(_BUCKETS, seconds)}"] += 1
+        self._values[f"microseconds|{served_by}"] += round(seconds * 1e6)
+
+    def publish(self) -> None:
+        data = orjson.dumps(self._values)[: SLOT_BYTES - 16]
+        self._slots[self._index].value = b"%08x%b" % (zlib.crc32(data), data)
+
+    def totals(self) -> Counter[str]:
+        self.publish()
+        each = [self._read(index) for index in range(len(self._slots))]
+        totals = sum(map(Counter, each), Counter[str]())
+        totals["champion_version"] = max(values.get("champion_version", 0) for values in each)
+        return totals
+
+    def _read(self, index: int) -> dict[str, int]:
+        for _ in range(100):  # Its owner may be halfway through writing.
+            text = self._slots[index].value
+            if text[:8] == b"%08x" % zlib.crc32(text[8:]):
+                values: dict[str, int] = orjson.loads(text[8:])
+                return values
+        return {}
+
+    def collect(self) -> list[Any]:
+        totals = self.totals()
+        families: list[Any] = [GaugeMetricFamily(f"mera_{name}", text, totals[name]) for name, text in _GAUGES.items()]
+        for name, (text, labels) in _COUNTERS.items():
+            families.append(family := CounterMetricFamily(f"mera_{name}", text, labels=labels))
+            for key in sorted(key for key in totals if key.partition("|")[0] == name) or [name] * (not labels):
+                family.add_metric(key.split("|")[1:], totals[key])
+        families.append(times := HistogramMetricFamily("mera_call_seconds", "To a call's end.", labels=["served_by"]))
+        for by in ("student", "teacher"):
+            counts = accumulate(totals[f"bucket|{by}|{index}"] for index in range(len(_BUCKETS)))
+            edges = (str(edge).replace("inf", "+Inf") for edge in _BUCKETS)
+            times.add_metric([by], list(zip(edges, counts, strict=True)), totals[f"microseconds|{by}"] / 1e6)
+        return families
+
+    def exposition(self) -> bytes:
+        return generate_latest(self)

@@ -1,0 +1,72 @@
+"""Write to the journal, redacted. A failure here never fails a call, and is never quiet."""
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import orjson
+
+from mera.core.values import Json
+from mera.gateway.metrics import Metrics
+from mera.traces.journal import FORMAT_VERSION, JournalWriter
+from mera.traces.privacy.finding import detector
+from mera.traces.privacy.redaction import Redactor
+from mera.workload.folder import Workload
+
+logger = logging.getLogger(__name__)
+_REPEAT_SECONDS = 10
+
+
+class Recorder:
+    def __init__(self, workload: Workload, keys: Sequence[bytes], metrics: Metrics) -> None:
+        self._workload, self._metrics = workload, metrics
+        self._journal = JournalWriter(workload.journal)
+        self._may_change = detector(workload.settings.privacy.kinds)
+        # As JSON spells them. A short one is a placeholder such as "none", and would blank ordinary words.
+        self._keys = [orjson.dumps(key.decode(errors="replace"))[1:-1] for key in keys if len(key) >= 8]
+        self._warned = 0.0
+
+    def record(self, kind: str, id: str, started: float, tape: str | None, **parts: Any) -> bool:
+        """`parts` are the `request`, and for a call its `response` and `facts`."""
+        head = {"format_version": FORMAT_VERSION, "kind": kind, "id": id, "time": started, "tape": tape, "redacted": []}
+        try:
+            line = orjson.dumps(head | parts, option=orjson.OPT_APPEND_NEWLINE)
+            if self._may_change(line) or any(key in line for key in self._keys):
+                line = self._redacted(head, parts)
+            self._journal.append(line)
+        except Exception as error:
+            self._metrics.count("unrecorded")
+            self._metrics.set("not_recording", 1)
+            if time.monotonic() > self._warned:
+                self._warned = time.monotonic() + _REPEAT_SECONDS
+                logger.error("NOT RECORDING: %s. Calls are still answered, and are lost to the lake.", error)
+            return False
+        if self._warned:
+            self._warned = 0
+            self._metrics.set("not_recording", 0)
+            logger.warning("Recording again.")
+        return True
+
+    def rotate(self) -> None:
+        self._journal.close()
+
+    @cached_property
+    def _redaction_key(self) -> bytes:
+        return self._workload.lake.redaction_key()
+
+    def _redacted(self, head: Json, parts: Json) -> bytes:
+        redactor = Redactor(self._redaction_key, self._workload.settings.privacy.kinds)
+        request = parts["request"]
+        said = {key: value for key, value in request.items() if key != "tools"}
+        pieces = (said, parts.get("response"), parts.get("facts"), request.get("tools"))
+        texts = [self._without_keys(orjson.dumps(piece)) for piece in pieces]
+        said, response, facts, tools = map(orjson.loads, redactor.redact(texts, apart=2))
+        fields = {"request": said | ({"tools": tools} if tools else {}), "response": response, "facts": facts}
+        return orjson.dumps(head | fields | {"redacted": sorted(redactor.used)}, option=orjson.OPT_APPEND_NEWLINE)
+
+    def _without_keys(self, text: bytes) -> str:
+        for key in self._keys:
+            text = text.replace(key, b"[key]")
+        return text.decode()

@@ -1,0 +1,92 @@
+"""Pass the teacher's stream on, event by event.
+
+Its ending is held back until the call has been recorded and is known to be whole. So a client that has seen an
+ending has a call that is in the lake, and a stream that was cut short ends in an error.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from mera.core.values import Json
+from mera.gateway.errors import RequestError
+from mera.gateway.replies import END, event
+from mera.gateway.teacher import MAX_ANSWER_BYTES
+from mera.traces.dialects.sse import DONE, EventParser
+from mera.traces.dialects.streams import Stream
+from mera.traces.loose import objects
+
+_CUT = RequestError(502, "The teacher's stream ended before its answer did.")
+
+
+class Relay:
+    def __init__(self, *, is_chat: bool) -> None:
+        self._is_chat = is_chat
+        self._parser, self._stream = EventParser(), Stream()
+        self._held: list[Json] = []
+        self._head: Json = {}
+        self._size = 0
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether no more of the answer is due. Token counts may still follow."""
+        return self._stream.finished
+
+    @property
+    def is_over(self) -> bool:
+        return self._stream.ended or bool(self._stream.error) or self._parser.damaged or self._size > MAX_ANSWER_BYTES
+
+    @property
+    def is_whole(self) -> bool:
+        return self._stream.finished and not self._parser.damaged and self._size <= MAX_ANSWER_BYTES
+
+    def feed(self, piece: bytes) -> bytes:
+        """What can be sent now. An empty piece is the end of the teacher's body."""
+        self._size += len(piece)
+        if ready := self._take(self._parser.feed(piece) if piece else self._parser.close()):
+            return ready
+        return b": waiting\n\n" if piece.startswith(b":") else b""
+
+    def _take(self, events: Iterable[Any]) -> bytes:
+        ready = []
+        for value in events:
+            if self.is_over:
+                break
+            self._stream.add(value)
+            if value == DONE:
+                continue
+            self._head = value if value.get("choices") else self._head
+            if self._held or self._stream.finished or self._stream.error or value.get("type") == "message_delta":
+                self._held.append(value)
+            elif not self._is_chat or "choices" in value:
+                ready.append(self._event(value))
+        return b"".join(ready)
+
+    def finish(self) -> tuple[Json, bytes]:
+        """The response for the record, and the rest of the stream."""
+        if not self.is_whole:
+            error = self._stream.error
+            body = _CUT.body | (
+                {"error": error if isinstance(error, dict) else {"message": str(error)}} if error else {}
+            )
+            return self.so_far(), event(body, None if self._is_chat else "error")
+        if not self._is_chat:
+            return self._stream.response(), b"".join(map(self._event, self._held))
+        head = {key: self._head.get(key) for key in ("id", "object", "created", "model")}
+        before, after = ([head | {"choices": [choice]} for choice in choices] for choices in self._stream.complete())
+        endings = [chunk for chunk in self._held if chunk.get("choices")]
+        # The chunk with the reason may also open a call, and a call must be opened before it is added to.
+        if before:
+            reasons = [choice for chunk in endings for choice in objects(chunk["choices"]) if choice["finish_reason"]]
+            after += [head | {"choices": [{**choice, "delta": {}}]} for choice in reasons]
+            for choice in reasons:
+                choice["finish_reason"] = None
+        counts = [chunk | {"choices": []} for chunk in self._held if not chunk.get("choices") and "usage" in chunk]
+        return self._stream.response(), b"".join(map(event, [*endings, *before, *after, *counts])) + END
+
+    def so_far(self) -> Json:
+        return self._stream.response(damaged=not self.is_whole)
+
+    def _event(self, value: Json) -> bytes:
+        name = None if self._is_chat else value.get("type")
+        return event(value, name if isinstance(name, str) and re.fullmatch(r"[\w.]+", name) else None)

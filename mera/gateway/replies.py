@@ -1,0 +1,51 @@
+"""A whole answer as a chat completion, and as the stream of it."""
+
+import time
+import uuid
+from collections.abc import Iterator
+
+import orjson
+
+from mera.core.chat import STUDENT_MARK, Reply
+from mera.core.slices import Usage
+from mera.core.values import Json
+from mera.traces.loose import as_object, at, objects
+
+END = b"data: [DONE]\n\n"
+
+
+def completion(reply: Reply, usage: Usage, id: str, model: str) -> Json:
+    """Its ids are marked, so that the agent's own log of it is never mistaken for the teacher's work."""
+    message = reply.to_message(f"call_{STUDENT_MARK}{uuid.uuid4().hex[:20]}") | {"refusal": None}
+    finish = "tool_calls" if reply.tool_calls else "stop"
+    sent, received = usage.input_tokens, usage.output_tokens
+    return {
+        "id": f"chatcmpl-{STUDENT_MARK}{id}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": finish}],
+        "usage": {"prompt_tokens": sent, "completion_tokens": received, "total_tokens": sent + received},
+    }
+
+
+def event(value: Json, name: str | None = None) -> bytes:
+    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % orjson.dumps(value)
+
+
+def as_stream(whole: Json, request: Json) -> bytes:
+    return b"".join(map(event, _chunks(whole, bool(at(request, "stream_options", "include_usage"))))) + END
+
+
+def _chunks(whole: Json, with_usage: bool) -> Iterator[Json]:
+    head = {key: whole.get(key) for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+    for index, choice in enumerate(objects(whole.get("choices"))):
+        delta = {key: value for key, value in as_object(choice.get("message")).items() if value is not None}
+        if "tool_calls" in delta:
+            delta["tool_calls"] = [call | {"index": n} for n, call in enumerate(objects(delta["tool_calls"]))]
+        yield head | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}
+        yield head | {
+            "choices": [{"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}]
+        }
+    if with_usage:
+        yield head | {"choices": [], "usage": whole.get("usage")}

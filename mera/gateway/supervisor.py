@@ -1,0 +1,107 @@
+"""The gateway's first process. It keeps the workers running, and does what must not hold a request up."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from mera.core.errors import MeraError, brief
+from mera.gateway.access import Access
+from mera.gateway.metrics import SLOT_BYTES, Metrics
+from mera.gateway.teacher import require_teacher
+from mera.gateway.worker import STOP_SECONDS, log_to_stderr, run_worker
+from mera.workload.folder import Workload
+from mera.workload.following import Follower
+
+logger = logging.getLogger(__name__)
+_ABSORB_SECONDS, _FOLLOW_SECONDS, _FIRST_SYNC_SECONDS, _REPEAT_SECONDS = 5, 1, 20, 60
+
+
+def serve(workload: Workload, host: str, port: int, workers: int, announce: Callable[[str], None]) -> None:
+    """Returns after a signal to stop, once every call is in the lake."""
+    require_teacher(workload.settings.teacher)
+    Access(workload.settings.gateway.api_keys_env).require_keys_for(host)
+    log_to_stderr()
+    # MLflow's client would otherwise keep trying a server that is down for minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "5")
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    context = multiprocessing.get_context("spawn")
+    slots, synced = [context.RawArray("c", SLOT_BYTES) for _ in range(workers + 1)], context.RawValue("b", 0)
+    metrics, follower = Metrics(slots, workers), Follower(workload)
+
+    def follow() -> None:
+        try:
+            follower.sync()
+        finally:
+            synced.value = 1
+
+    def absorb() -> None:
+        workload.absorb(open_too=False)
+
+    def start(index: int) -> Any:
+        process = context.Process(target=run_worker, args=(workload.root, listener, slots, index, synced))
+        process.start()
+        return process
+
+    with _listen(host, port) as listener:
+        processes, started = [start(index) for index in range(workers)], time.monotonic()
+        address = f"[{host}]" if ":" in host else host
+        announce(f"http://{address}:{listener.getsockname()[1]}/v1")
+        _repeat(follow, _FOLLOW_SECONDS, "not_following", "MLflow's aliases can't be followed", metrics, stopping)
+        _repeat(absorb, _ABSORB_SECONDS, "not_absorbing", "Calls are waiting in the journal", metrics, stopping)
+        while not stopping.wait(0.5):
+            synced.value |= time.monotonic() - started > _FIRST_SYNC_SECONDS
+            metrics.publish()
+            for index, process in enumerate(processes):
+                if not process.is_alive() and not stopping.wait(0.2):
+                    logger.error("A worker ended with code %s. Starting another.", process.exitcode)
+                    processes[index] = start(index)
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + STOP_SECONDS + 3
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+    try:
+        absorb()
+    except (OSError, MeraError) as error:
+        logger.error("Calls are waiting in the journal: %s. The next command that can will store them.", brief(error))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise MeraError(
+            f"Can't listen on {host}, port {port}: {os.strerror(error.errno or 0)}. Change --port."
+        ) from error
+
+
+def _repeat(
+    job: Callable[[], None], seconds: float, gauge: str, trouble: str, metrics: Metrics, stopping: threading.Event
+) -> None:
+    def loop() -> None:
+        quiet_until = 0.0
+        while not stopping.is_set():
+            try:
+                job()
+                metrics.set(gauge, 0)
+            except Exception as error:
+                metrics.set(gauge, 1)
+                if time.monotonic() > quiet_until:
+                    quiet_until = time.monotonic() + _REPEAT_SECONDS
+                    logger.error("%s: %s. The gateway goes on serving.", trouble, brief(error))
+            stopping.wait(seconds)
+
+    threading.Thread(target=loop, daemon=True).start()

@@ -1,0 +1,119 @@
+"""Move the gateway's journal into the lake. A call is removed from the one only after it is in the other."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import orjson
+
+from mera.core.chat import Request
+from mera.core.slices import Usage
+from mera.core.values import Json, dumps
+from mera.traces.calls import Call, Feedback, Item, Origin, Rejected, call_of
+from mera.traces.dialects.answers import answer_of
+from mera.traces.files.entry import Entry
+from mera.traces.ingest import rare_collections
+from mera.traces.journal import Segment, segments
+from mera.traces.lake import Lake, Snapshot
+from mera.traces.privacy.finding import Kind
+from mera.traces.reading import Reading
+from mera.traces.rows import RowMaker
+from mera.traces.settings import IngestSettings
+from mera.traces.sources import Source
+from mera.traces.sql import connect
+from mera.traces.times import parse_time
+from mera.traces.writer import Writer
+
+SOURCE = "gateway"
+_MOST_BYTES = 64 * 2**20
+"""Of the journal, in one commit."""
+
+Price = Callable[[Usage], float]
+
+
+def absorb(lake: Lake, journal: Path, price: Price, *, open_too: bool, wait_seconds: float = -1) -> None:
+    """`price` is the teacher's. With `open_too`, files that are still being written are read, and kept."""
+    last = max((segment.path for segment in segments(journal) if open_too or segment.is_complete), default=None)
+    done: set[Path] = set()
+    while last:
+        with lake.writing(wait_seconds) as head, rare_collections():
+            waiting = (s for s in segments(journal) if s.path <= last and s.path not in done)
+            if not (batch := _first_few(s for s in waiting if open_too or s.is_complete)):
+                return
+            if (snapshot := _written(head, batch, price)) != head:
+                lake.commit(snapshot.noting(unmined=True).compacted())
+            for segment in batch:
+                done.add(segment.path)
+                if segment.is_complete:
+                    segment.path.unlink()
+
+
+def _first_few(waiting: Iterable[Segment]) -> list[Segment]:
+    batch, size = [], 0
+    for segment in waiting:
+        batch.append(segment)
+        if (size := size + segment.size) > _MOST_BYTES:
+            break
+    return batch
+
+
+def _written(head: Snapshot, batch: Sequence[Segment], price: Price) -> Snapshot:
+    reading, redacted = Reading(IngestSettings()), set[Kind](head.manifest.redacted)
+    rows = RowMaker.of_redacted(redacted)
+
+    def items() -> Iterator[Item]:
+        for record in chain.from_iterable(segment.records() for segment in batch):
+            redacted.update(record["redacted"])
+            yield from _read(record, reading)
+
+    with Writer(head) as writer:
+        for item in reading.finished(items(), lambda ids: _histories(head, ids)):
+            if isinstance(item, Call):
+                link, row = rows.linked(item)
+                if item.served:
+                    # Its own id keeps it apart from a repeat. The alias lets the agent's own record of it be known.
+                    link = replace(link, id=item.served["id"], alias=link.id)
+                writer.add_call(link, row | _serving(item, row, price), is_distinct=bool(item.served))
+            elif isinstance(item, Rejected):
+                writer.add("quarantine", rows.rejected(item))
+            elif isinstance(item, Feedback):
+                writer.add("feedback", rows.feedback(item))
+        return writer.finish(redacted)
+
+
+def _read(record: Json, reading: Reading) -> Iterable[Item]:
+    origin = Origin(SOURCE, parse_time(record["time"]), record.get("tape"), span_id=record["id"])
+    if record["kind"] == "spans":
+        return reading.entry(Entry(Source(SOURCE), "/v1/traces", record["request"])) or ()
+    if record["kind"] == "feedback":
+        given = record["request"]
+        return [Feedback(origin, given["name"], given["value"], given["comment"], given["call"], given["tape"])]
+    facts, answer = record["facts"], answer_of(record["response"], bare=False)
+    origin.retries, answer.error = facts["retries"], facts["error"] or answer.error
+    if facts["cut"]:  # The provider bills for it all the same, so it is a slice even if nothing was said.
+        answer.message, answer.error = answer.message or {"role": "assistant", "content": ""}, None
+    item = call_of(origin, record["request"], answer)
+    if isinstance(item, Call):
+        item.defect, item.served = facts["cut"] or item.defect, facts | {"id": record["id"]}
+    return [item]
+
+
+def _serving(call: Call, row: Json, price: Price) -> Json:
+    if not (facts := call.served):
+        return {}
+    usage = Usage(row["input_tokens"], row["output_tokens"], row["cached_tokens"])
+    kept = {key: facts[key] for key in ("id", "served_by", "route", "reason", "state", "version", "key_chance", "api")}
+    return kept | {
+        "verdicts": dumps(facts["verdicts"]),
+        "cost": facts["student_cost"] + (price(usage) if facts["served_by"] == "teacher" else 0),
+        "seconds": facts["seconds"],
+    }
+
+
+def _histories(snapshot: Snapshot, response_ids: Collection[str]) -> Iterator[tuple[str, list[Json]]]:
+    with connect(snapshot) as db:
+        query = "SELECT response_id, request, output FROM _calls WHERE response_id IN (SELECT unnest(?::VARCHAR[]))"
+        for id, request, output in db.execute(query, [list(response_ids)]).fetchall():
+            said = {key: value for key, value in orjson.loads(output).items() if key != "reasoning_content"}
+            yield id, [*Request(orjson.loads(request)).conversation, said]

@@ -1,0 +1,49 @@
+"""Whether the champion still takes the share of live calls that its report promised."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from scipy.special import bdtr
+
+from mera.gate.report import Report
+from mera.release.live import Released
+from mera.runtime.cascade import UNKNOWN
+from mera.traces.lake import Snapshot
+from mera.traces.sql import connect
+from mera.workload.folder import Workload
+
+_WINDOWS = (1000, 200, 50, 20)
+"""Of the latest calls. A short one sees a sudden fall soon, and a long one sees a small fall."""
+_FALL, _CHANCE = 0.8, 1e-4
+
+
+@dataclass(frozen=True)
+class Coverage:
+    calls: int
+    student_share: float
+    expected_share: float
+    warning: str | None = None
+
+
+def coverage(workload: Workload, snapshot: Snapshot, champion: Released) -> Coverage | None:
+    """None before the gateway has seen a call under this champion. The holdout is left out."""
+    with connect(snapshot) as db:
+        rows = db.execute(
+            "SELECT served_by <> 'teacher', reason FROM _calls WHERE state = ? AND route <> 'holdout' "
+            "ORDER BY timestamp DESC LIMIT ?",
+            [champion.content_hash, max(_WINDOWS)],
+        ).fetchall()
+    if not rows:
+        return None
+    expected = Report.load(workload.report_path(champion.report_id)).student_share
+    for recent in (rows[:size] for size in reversed(_WINDOWS)):
+        served = sum(by_student for by_student, _ in recent)
+        if served < _FALL * expected * len(recent) and bdtr(served, len(recent), expected) < _CHANCE:
+            ((reason, count),) = Counter(why.partition(":")[0] for by, why in recent if not by).most_common(1)
+            step = " A prompt or a tool has probably been edited: run `mera cycle`." if reason == UNKNOWN else ""
+            warning = (
+                f"The champion's coverage has fallen: it answered {served} of the last {len(recent)} calls, where its "
+                f"report had {expected:.0%}. The commonest reason is “{reason}” ({count} calls).{step}"
+            )
+            return Coverage(len(recent), served / len(recent), expected, warning)
+    return Coverage(len(rows), sum(by_student for by_student, _ in rows) / len(rows), expected)
