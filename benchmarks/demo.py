@@ -1,15 +1,48 @@
-"""The demo's time, memory and result."""
+"""The demo's time, memory and result, and whether the gateway routes its report split as replay does."""
 
 import json
+import sys
 import tempfile
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.running import cycle_figures, run_mera
+from benchmarks.running import cycle_figures, free_port, run_mera, serving
+from mera.core.slices import Slice
+from mera.gate.replay import replay
+from mera.runtime.cascade import Student
+from mera.runtime.state import adapter_of, open_state
+from mera.workload.folder import Workload
+
+
+def differing_routes(folder: Path, content_hash: str) -> int:
+    workload = Workload.open(folder)
+    slices, state = workload.dataset(workload.snapshot()).splits["report"], open_state(workload.states / content_hash)
+    student = Student(state, state.load_model(adapter_of(workload.states / content_hash)))
+    replayed = ["student" if o.served else "teacher" for o in replay(student, state.verifiers.grade(), slices, "")]
+    upstream, port = free_port(), free_port()
+
+    def served_by(slice: Slice) -> str:
+        url, body = f"http://127.0.0.1:{port}/v1/chat/completions", json.dumps(slice.request.body).encode()
+        with urllib.request.urlopen(url, body) as response:
+            return response.headers["x-mera-served-by"]
+
+    settings = {"MERA_TEACHER__BASE_URL": f"http://127.0.0.1:{upstream}/v1", "MERA_GATEWAY__HOLDOUT": "0"}
+    with (
+        serving([sys.executable, "-m", "benchmarks.load", upstream], upstream),
+        serving([sys.executable, "-m", "mera", "-C", folder, "serve", "--port", port], port, "/healthz", settings),
+        ThreadPoolExecutor(16) as pool,
+    ):
+        return sum(live != before for live, before in zip(pool.map(served_by, slices), replayed, strict=True))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(cycle_figures(run_mera("demo", Path(scratch) / "demo"))))
+        cycle = run_mera("demo", folder := Path(scratch) / "demo")
+        figures = cycle_figures(cycle)
+        if figures["verdict"] == "admitted":
+            figures["differing_routes"] = differing_routes(folder, cycle.result["report"]["content_hash"])
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

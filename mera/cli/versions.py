@@ -7,6 +7,7 @@ import click
 from mera.cli.session import Session, command
 from mera.cli.text import evidence_text, report_text, scores_text
 from mera.core.errors import InputError
+from mera.core.values import Json
 
 
 @command
@@ -58,7 +59,7 @@ def status(session: Session) -> None:
     with session.workload() as workload:
         registry = workload.registry()
         aliases, latest, live = registry.aliases(), registry.latest(), workload.live.read().champion
-        covered = live and coverage(workload, workload.snapshot("never"), live)
+        covered = coverage(workload, workload.snapshot("never"), live) if live else None
     name, uri = workload.settings.workload.name, workload.mlflow_uri
     lines = {alias: f"version {number}" if number else "none" for alias, number in aliases.items()}
     if not aliases["champion"]:
@@ -67,7 +68,7 @@ def status(session: Session) -> None:
         f"version {latest.number}, {latest.verdict}" if latest else f"none: run {session.command('cycle')}"
     )
     lines["MLflow"] = f"model {name} at {uri}"
-    value = aliases | {"newest": latest and latest.number, "model_name": name, "mlflow_uri": uri}
+    value: Json = aliases | {"newest": latest and latest.number, "model_name": name, "mlflow_uri": uri}
     value |= {
         "coverage": covered and asdict(covered),
         "warnings": [covered.warning] if covered and covered.warning else [],

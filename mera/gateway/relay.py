@@ -81,7 +81,9 @@ class Relay:
             after += [head | {"choices": [{**choice, "delta": {}}]} for choice in reasons]
             for choice in reasons:
                 choice["finish_reason"] = None
-        counts = [chunk | {"choices": []} for chunk in self._held if not chunk.get("choices") and "usage" in chunk]
+        counts: list[Json] = [
+            chunk | {"choices": []} for chunk in self._held if not chunk.get("choices") and "usage" in chunk
+        ]
         return self._stream.response(), b"".join(map(event, [*endings, *before, *after, *counts])) + END
 
     def so_far(self) -> Json:

@@ -88,7 +88,7 @@ class Students:
         old = self.champion
         if wanted == (old and old.released):
             return
-        self.champion = wanted and await self._load(wanted)
+        self.champion = await self._load(wanted) if wanted else None
         self._metrics.set("champion_version", wanted.version if wanted else 0)
         logger.warning("Serving %s.", f"version {wanted.version}" if wanted else "from the teacher alone")
         with suppress(OSError):

@@ -127,7 +127,12 @@ def _is_students(call: Call) -> bool:
 
 
 def _about(origin: Origin) -> list[str | None]:
-    return [origin.tape_name, origin.trace_id, origin.span_id, origin.timestamp and origin.timestamp.isoformat()]
+    return [
+        origin.tape_name,
+        origin.trace_id,
+        origin.span_id,
+        origin.timestamp.isoformat() if origin.timestamp else None,
+    ]
 
 
 def _span(origin: Origin) -> str | None:
