@@ -64,12 +64,11 @@ def demo(session: Session, folder: Path) -> None:
         create_workload(session.folder, _DEMO_SETTINGS.format(student=CPU_STUDENT))
         write_traffic(traffic, _DEMO_TAPES)
     with session.workload() as workload:
-        from mera.release.promotion import promote
+        from mera.workload.releasing import Releases
 
         version, report = run_cycle(workload, [str(traffic)])
         if report.verdict == "admitted":
-            registry = workload.registry()
-            promote(registry, registry.version(str(version)), workload.states, workload.live)
+            Releases(workload).promote(str(version))
     promoted = f" Version {version} is now the champion." if report.verdict == "admitted" else ""
     _show(session, version, report, f"The traffic was synthetic.{promoted}\nNext: {session.command('report')}")
 

@@ -49,7 +49,7 @@ def inspect(session: Session) -> None:
 @command
 @click.argument("query")
 def sql(session: Session, query: str) -> None:
-    """Run read-only SQL on slices, steps, signatures, feedback and quarantine."""
+    """Run read-only SQL on slices, steps, signatures, feedback, audits and quarantine."""
     from mera.traces.sql import query as run_query
 
     with session.workload() as workload:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from mera.cli import adapt, adapters, data, serving, versions
+from mera.cli import adapt, adapters, data, releases, scheduling, serving, versions
 from mera.cli.session import Session, json_option
 from mera.cli.terminal import silence_exit
 from mera.cli.text import printable
@@ -26,8 +26,12 @@ _COMMANDS = [
     adapt.cycle,
     versions.replay,
     versions.report,
-    versions.status,
-    versions.promote,
+    releases.status,
+    releases.promote,
+    releases.canary,
+    releases.rollback,
+    releases.history,
+    scheduling.schedule,
     serving.serve,
     adapters.adapter,
 ]

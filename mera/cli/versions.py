@@ -1,13 +1,11 @@
-"""Commands that inspect and release registered versions."""
+"""Commands that inspect registered versions."""
 
-from dataclasses import asdict
 
 import click
 
 from mera.cli.session import Session, command
 from mera.cli.text import evidence_text, report_text, scores_text
 from mera.core.errors import InputError
-from mera.core.values import Json
 
 
 @command
@@ -49,54 +47,3 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
     if in_train:
         text += f"\n{in_train:,} of these calls are in the train split, so the figures flatter the student."
     session.show(scores.model_dump(mode="json") | {"skipped": len(rejected), "in_train": in_train}, text)
-
-
-@command
-def status(session: Session) -> None:
-    """Show what is live."""
-    from mera.workload.coverage import coverage
-
-    with session.workload() as workload:
-        registry = workload.registry()
-        aliases, latest, live = registry.aliases(), registry.latest(), workload.live.read().champion
-        covered = coverage(workload, workload.snapshot("never"), live) if live else None
-    name, uri = workload.settings.workload.name, workload.mlflow_uri
-    lines = {alias: f"version {number}" if number else "none" for alias, number in aliases.items()}
-    if not aliases["champion"]:
-        lines["champion"] = "none: the teacher answers everything"
-    lines["newest"] = (
-        f"version {latest.number}, {latest.verdict}" if latest else f"none: run {session.command('cycle')}"
-    )
-    lines["MLflow"] = f"model {name} at {uri}"
-    value: Json = aliases | {"newest": latest and latest.number, "model_name": name, "mlflow_uri": uri}
-    value |= {
-        "coverage": covered and asdict(covered),
-        "warnings": [covered.warning] if covered and covered.warning else [],
-    }
-    if covered:
-        lines["coverage"] = f"{covered.student_share:.0%} of the last {covered.calls:,} calls"
-    if covered and covered.warning:
-        lines["WARNING"] = covered.warning
-    session.show(value, "\n".join(f"{label:<9} {text}" for label, text in lines.items()))
-
-
-@command
-@click.argument("version")
-@click.option("--force", is_flag=True, help="Promote a version that the gate did not admit.")
-@click.option("--reason", default="", help="Why. Needed with --force, and kept as a tag on the version.")
-def promote(session: Session, version: str, force: bool, reason: str) -> None:
-    """Make an admitted version the champion."""
-    if force and not reason.strip():
-        raise InputError("--force overrides the gate, so it needs --reason TEXT.")
-    with session.workload() as workload, workload.lock("promotion"):
-        from mera.release.promotion import promote as promote_version
-
-        registry = workload.registry()
-        found = registry.version(version)
-        replaced = registry.aliases()["champion"]
-        promote_version(registry, found, workload.states, workload.live, reason if force else None)
-        aliases = registry.aliases()
-    text = f"Version {found.number} is the champion."
-    if replaced not in (None, found.number) and found.parent != str(replaced):
-        text += f" The gate never compared its cost with that of version {replaced}, which it replaces."
-    session.show(aliases, text)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from mera.core.errors import BrokenStateError
 from mera.core.slices import Slice
@@ -14,7 +15,7 @@ from mera.models.protocol import Model
 from mera.routing.calibrate import Routing, Trial, fit_routing
 from mera.routing.router import OperatingPoint, features
 from mera.runtime.cascade import Attempt, Student
-from mera.runtime.state import State
+from mera.runtime.state import State, adapter_of, open_state
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,14 @@ class Contender:
 
     state: State
     load: Callable[[], Model]
+
+    @classmethod
+    def stored(cls, folder: Path) -> "Contender | None":
+        try:
+            state = open_state(folder)
+        except BrokenStateError:
+            return None
+        return cls(state, lambda: state.load_model(adapter_of(folder)))
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,7 @@ def judge(
 ) -> Judgement:
     state = candidate.state.model_copy(update={"router": routing.router})
     grade = state.verifiers.grade()
-    rival = _replay_champion(champion, grade, look.slices) if champion else None
+    rival = replay_contender(champion, grade, look.slices, "Replaying the champion") if champion else None
     try:
         model = candidate.load()
     except BrokenStateError as error:
@@ -75,12 +84,12 @@ def judge(
     return Judgement(final, decision, replay(Student(final, model), grade, report_slices, "Scoring the report split"))
 
 
-def _replay_champion(champion: Contender, grade: Grade, slices: Sequence[Slice]) -> list[Outcome] | None:
+def replay_contender(contender: Contender, grade: Grade, slices: Sequence[Slice], stage: str) -> list[Outcome] | None:
     try:
-        student = Student(champion.state, champion.load())
+        student = Student(contender.state, contender.load())
     except BrokenStateError:
         return None  # It can't serve, so the teacher is what the candidate would replace.
-    return replay(student, grade, slices, "Replaying the champion")
+    return replay(student, grade, slices, stage)
 
 
 async def _absent(request: object, /) -> Attempt:

@@ -28,6 +28,9 @@ class GateSettings(Record, frozen=True):
     def budget(self) -> float:
         return 1 - self.confidence
 
+    def is_saving(self, cost: float, baseline: float) -> bool:
+        return cost < baseline and cost <= baseline * (1 - self.min_saving)
+
     @property
     def margin_text(self) -> str:
         return f"{self.max_quality_drop * 100:g}-point margin"
@@ -59,6 +62,12 @@ def drop_of(outcomes: Sequence[Outcome]) -> Drop:
     return Drop.of((o.tape_id, o.teacher_right - o.right, o.weight) for o in outcomes)
 
 
+def baseline_cost(champion: Sequence[Outcome] | None, settings: GateSettings, prices: Prices) -> float:
+    """The champion keeps its place unless it is seen to miss the margin. Mere doubt would lower the bar."""
+    holds = champion and drop_of(champion).observed <= settings.max_quality_drop
+    return min(1.0, cost_ratio(champion, prices)) if champion and holds else 1.0
+
+
 def decide(
     outcomes: Sequence[Outcome],
     points: Sequence[OperatingPoint],
@@ -74,13 +83,11 @@ def decide(
     alpha = alpha_of(look, settings.budget)
     tests = [_test([o.at(point) for o in outcomes], point, alpha, settings, prices) for point in points]
     held = next((i for i, test in enumerate(tests) if not test.passed), len(tests))
-    # The champion keeps its place unless it is seen to miss the margin. Mere doubt would lower the bar.
-    holds = champion is not None and drop_of(champion).observed <= settings.max_quality_drop
-    baseline = min(1.0, cost_ratio(champion, prices)) if champion and holds else 1.0
+    baseline = baseline_cost(champion, settings, prices)
     rival = "the champion" if baseline < 1 else "always asking the teacher"
 
     def saves(test: PointTest) -> bool:
-        return test.cost_ratio < baseline and test.cost_ratio <= baseline * (1 - settings.min_saving)
+        return settings.is_saving(test.cost_ratio, baseline)
 
     def decision(verdict: Ruling, reason: str, chosen: PointTest | None, more: int | None = None) -> Decision:
         return Decision(

@@ -28,7 +28,7 @@ _PASSED_ON = re.compile(
     re.ASCII,
 )
 _BODY_SECONDS = 60
-_PROBLEMS = ("not_recording", "not_absorbing", "not_following", "not_loaded")
+_PROBLEMS = ("not_recording", "not_absorbing", "not_following", "not_loaded", "not_watching", "not_notifying")
 
 
 class App:
@@ -161,5 +161,6 @@ class App:
             "status": "starting" if not is_ready else "degraded" if problems else "ok",
             "problems": [name.replace("_", " ") for name in problems],
             "champion": totals["champion_version"] or None,
+            "canary": totals["canary_version"] or None,
         }
         return json_response(health, 200 if is_ready else 503)

@@ -15,6 +15,7 @@ from multidict import CIMultiDict
 from mera.core.chat import Request
 from mera.core.slices import Usage
 from mera.core.values import Json, parse_container
+from mera.gateway.audits import Auditor, Subject
 from mera.gateway.draws import Draw, Draws
 from mera.gateway.errors import RequestError
 from mera.gateway.metrics import Metrics
@@ -45,6 +46,7 @@ class Services:
     draws: Draws
     recorder: Recorder
     metrics: Metrics
+    auditor: Auditor
 
 
 class ModelCall:
@@ -68,9 +70,8 @@ class ModelCall:
 
     async def respond(self) -> web.StreamResponse:
         try:
-            if self._is_chat and (champion := self._services.students.champion):  # noqa: SIM102
-                if answered := await self._ask_student(champion):
-                    return answered
+            if self._is_chat and self._services.students.loaded and (answered := await self._offer()):
+                return answered
             self._facts["served_by"] = "teacher"
             return await self._ask_teacher()
         except RequestError as error:
@@ -83,33 +84,52 @@ class ModelCall:
             self._record(self._relay and self._relay.so_far(), cut="cut off when the client left")
             raise
 
-    async def _ask_student(self, champion: Serving) -> web.Response | None:
-        facts, holdout = self._facts, self._services.settings.gateway.holdout
-        facts |= {"state": champion.released.content_hash, "version": champion.released.version}
+    async def _offer(self) -> web.Response | None:
+        """The tape's number puts it in the holdout, with the canary, or with the champion. None means the teacher."""
+        services, facts = self._services, self._facts
+        students, holdout = services.students, services.settings.gateway.holdout
+        champion, canary = students.champion, students.canary
+        share = students.live.canary.share if canary and students.live.canary else 0
+        serving = [student for student in (champion, canary if share else None) if student]
         try:
-            # In the form that the lake has it, and so that replay saw.
-            request = request_of(self._body)
-            draw = self._services.draws.draw(self._tape, request)
-            needs = unsupported(Request(self._body))
-            is_known = champion.state.skillbook.knows(request)
+            request = request_of(self._body)  # In the form that the lake has it, and so that replay saw.
+            draw, needs = services.draws.draw(self._tape, request), unsupported(Request(self._body))
+            knowing = [student for student in serving if student.state.skillbook.knows(request)]
         except Exception:
             facts["reason"] = "uses a form that can't be read"
             return None
-        self._drawn = draw, request
-        if needs or not is_known:  # Held out or not, such a call is the teacher's. So it is a fair sample of its kind.
-            facts["reason"] = f"uses {needs}" if is_known else UNKNOWN
-            return None
-        if draw.value < holdout:
-            facts |= {"route": "holdout", "reason": "holdout", "key_chance": holdout}
-            return None
+        self._drawn, subject = (draw, request), Subject(self._id, self._http, self._body, request)
+        if canary and not share and not needs:
+            services.auditor.shadow(subject, canary)
+        # Counted down from 1, so that a growing share keeps every tape that it had.
+        student = canary if 1 - draw.value <= share * (1 - holdout) else champion
+        if student:
+            facts |= {"state": student.released.content_hash, "version": student.released.version}
+        if serving and (needs or not knowing):  # In any tape it is the teacher's, so it is a fair sample of its kind.
+            facts["reason"] = f"uses {needs}" if knowing else UNKNOWN
+        elif serving and (draw.value < holdout or student is None):
+            # With no champion, every tape but the canary's is the teacher's.
+            facts["key_chance"] = holdout if champion else 1 - share * (1 - holdout)
+            facts |= {"route": "holdout", "reason": "holdout"} if champion else {}
+        elif student:
+            return await self._ask_student(student, subject)
+        return None
+
+    async def _ask_student(self, student: Serving, subject: Subject) -> web.Response | None:
+        services, facts, started = self._services, self._facts, time.monotonic()
         facts |= {"served_by": "student", "route": "student", "reason": "", "key_chance": 0}
-        (attempt,) = await run_cascade([champion], request)
-        facts["verdicts"] = attempt.verdicts
-        facts["student_cost"] = self._services.settings.prices.student(attempt.usage or Usage(0, 0))
-        if attempt.reply is None or attempt.usage is None:
-            facts |= {"route": "fallback" if attempt.usage else "direct", "reason": attempt.reason}
+        (attempt,) = await run_cascade([student], subject.request)
+        facts |= {
+            "verdicts": attempt.verdicts,
+            "student_seconds": time.monotonic() - started if attempt.usage else None,
+        }
+        facts["student_cost"] = services.settings.prices.student(attempt.usage or Usage(0, 0))
+        is_live = not services.students.live.was_rolled_back(student.released)
+        if attempt.reply is None or attempt.usage is None or not is_live:
+            facts |= {"route": "fallback" if attempt.usage else "direct", "reason": attempt.reason or "rolled back"}
             return None
-        whole = completion(attempt.reply, attempt.usage, self._id, f"mera-student-v{champion.released.version}")
+        services.auditor.answered(subject, student, attempt.reply, by_canary=student is services.students.canary)
+        whole = completion(attempt.reply, attempt.usage, self._id, f"mera-student-v{student.released.version}")
         return self._whole(whole, CIMultiDict(self._record(whole)))
 
     def _whole(self, whole: Json, headers: CIMultiDict[str]) -> web.Response:

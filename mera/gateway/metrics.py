@@ -21,6 +21,9 @@ _GAUGES = {
     "in_flight": "Requests being served.",
     "workers_ready": "Workers that have loaded the live state.",
     "champion_version": "The version being served, or 0.",
+    "canary_version": "The canary that is loaded, or 0.",
+    "not_watching": "1 while the canary and the champion can't be judged.",
+    "not_notifying": "1 while the webhook can't be reached.",
     "not_recording": "Above 0 while the journal can't be written.",
     "not_absorbing": "1 while the journal can't be moved into the lake.",
     "not_following": "1 while MLflow's aliases can't be followed.",
@@ -39,6 +42,9 @@ class Metrics:
     def count(self, name: str, *labels: str) -> None:
         self._values["|".join((name, *labels))] += 1
 
+    def get(self, name: str) -> int:
+        return self._values[name]
+
     def set(self, name: str, value: int) -> None:
         self._values[name] = value
 
@@ -54,7 +60,8 @@ class Metrics:
         self.publish()
         each = [self._read(index) for index in range(len(self._slots))]
         totals = sum(map(Counter, each), Counter[str]())
-        totals["champion_version"] = max(values.get("champion_version", 0) for values in each)
+        for name in ("champion_version", "canary_version"):
+            totals[name] = max(values.get(name, 0) for values in each)
         return totals
 
     def _read(self, index: int) -> dict[str, int]:

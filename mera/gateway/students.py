@@ -1,4 +1,4 @@
-"""The state that this worker serves. It is swapped for another only once that one is loaded and proven."""
+"""The states that this worker serves. One comes into service once it is loaded and proven, and leaves at once."""
 
 import asyncio
 import logging
@@ -8,18 +8,19 @@ from contextlib import suppress
 from mera.core.chat import Request
 from mera.core.errors import BrokenStateError, MeraError, brief
 from mera.core.slices import Usage
+from mera.core.stored import Document
 from mera.core.values import dumps
 from mera.gateway.backends import require_judged
 from mera.gateway.metrics import Metrics
 from mera.models.protocol import ServingModel
-from mera.release.live import Live, LiveRecord, Released
-from mera.runtime.cascade import FAILED, Attempt, Student
+from mera.release.live import Live, Released
+from mera.runtime.cascade import FAILED, TIMED_OUT, Attempt, Student
 from mera.runtime.state import State, adapter_of, open_state
 from mera.workload.folder import Workload
 from mera.workload.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
-_POLL_SECONDS, _RETRY_SECONDS, _RETRY_BROKEN_SECONDS = 0.25, 5, 60
+_RETRY_SECONDS, _RETRY_BROKEN_SECONDS = 5, 60
 
 
 class Serving:
@@ -39,7 +40,7 @@ class Serving:
             async with asyncio.timeout(self._settings.student_timeout_seconds):
                 return await self.student(request)
         except TimeoutError:
-            reason = "student timed out"
+            reason = TIMED_OUT
         except Exception as error:
             logger.error("The student failed: %s", type(error).__name__)
             reason = FAILED
@@ -53,48 +54,84 @@ class Serving:
         await self.model.close()
 
 
+class _LastGood(Document, frozen=True):
+    champion: Released | None = None
+
+
 class Students:
     def __init__(self, workload: Workload, metrics: Metrics) -> None:
-        self.champion: Serving | None = None
+        self.live = Live()
+        self.loaded: dict[Released, Serving] = {}
         self._workload, self._metrics = workload, metrics
-        self._last_good = LiveRecord(workload.store / "gateway" / "last_good.json")
-        self._failed: tuple[Released | None, float] = (None, 0)
+        self._path = workload.store / "gateway" / "last_good.json"
+        self._last_good: Released | None = None
+        with suppress(MeraError):
+            self._last_good = _LastGood.load(self._path).champion
+        self._retry_at: dict[Released, float] = {}
 
-    async def follow(self) -> None:
-        while True:
-            await self.refresh()
-            await asyncio.sleep(_POLL_SECONDS)
+    @property
+    def champion(self) -> Serving | None:
+        """The last good one stands in while the live one is loading, or can't be."""
+        wanted, stand_in = self.live.champion, self._stand_in
+        return self.loaded.get(wanted) or (self.loaded.get(stand_in) if stand_in else None) if wanted else None
 
-    async def refresh(self) -> None:
-        wanted = None
+    @property
+    def canary(self) -> Serving | None:
+        return self.loaded.get(self.live.canary.released) if self.live.canary else None
+
+    @property
+    def _stand_in(self) -> Released | None:
+        last = self._last_good
+        return last if last and self.live.champion and not self.live.was_rolled_back(last) else None
+
+    def poll(self) -> None:
+        """This alone is what a rollback waits for."""
         try:
-            wanted = self._workload.live.read().champion
-            if self._failed[0] != wanted or time.monotonic() > self._failed[1]:
-                await self._serve(wanted)
-                self._metrics.set("not_loaded", 0)
+            self.live = self._workload.live.read()
+        except MeraError as error:
+            if not self._metrics.get("not_loaded"):
+                logger.error("%s What was live goes on being served.", error)
+            self._metrics.set("not_loaded", 1)
+        else:
+            self._metrics.set("not_loaded", int(any(released in self._retry_at for released in self._named())))
+        self._metrics.set("champion_version", self.champion.released.version if self.champion else 0)
+        self._metrics.set("canary_version", self.canary.released.version if self.canary else 0)
+
+    def _named(self) -> list[Released]:
+        return [
+            released
+            for released in (self.live.champion, self.live.canary.released if self.live.canary else None)
+            if released
+        ]
+
+    async def load_what_is_live(self) -> None:
+        self.poll()
+        for released in self._named():
+            await self._try_to_load(released)
+        champion, stand_in = self.live.champion, self._stand_in
+        if champion and champion not in self.loaded and stand_in:
+            await self._try_to_load(stand_in)
+        elif champion != self._last_good and (champion is None or champion in self.loaded):
+            self._last_good = champion
+            with suppress(OSError):
+                _LastGood(champion=champion).save(self._path)
+        self.poll()
+        for released in self.loaded.keys() - {*self._named(), self._stand_in}:
+            await self.loaded.pop(released).close()
+
+    async def _try_to_load(self, released: Released) -> None:
+        if released in self.loaded or time.monotonic() < self._retry_at.get(released, 0):
+            return
+        try:
+            self.loaded[released] = await self._load(released)
         except Exception as error:
             wait = _RETRY_BROKEN_SECONDS if isinstance(error, BrokenStateError) else _RETRY_SECONDS
-            if self._failed[0] != wanted or time.monotonic() > self._failed[1]:
-                self._failed = wanted, time.monotonic() + wait
-                self._metrics.set("not_loaded", 1)
-                with suppress(Exception):
-                    if self.champion is None and (last := self._last_good.read().champion) != wanted:
-                        await self._serve(last)
-                meanwhile = f"Version {self.champion.released.version}" if self.champion else "The teacher"
-                cause = str(error) if isinstance(error, MeraError) else f"{type(error).__name__}: {brief(error)}."
-                logger.error("The champion can't be loaded: %s %s answers meanwhile.", cause, meanwhile)
-
-    async def _serve(self, wanted: Released | None) -> None:
-        old = self.champion
-        if wanted == (old and old.released):
-            return
-        self.champion = await self._load(wanted) if wanted else None
-        self._metrics.set("champion_version", wanted.version if wanted else 0)
-        logger.warning("Serving %s.", f"version {wanted.version}" if wanted else "from the teacher alone")
-        with suppress(OSError):
-            self._last_good.write(Live(champion=wanted))
-        if old:
-            await old.close()
+            self._retry_at[released] = time.monotonic() + wait
+            cause = str(error) if isinstance(error, MeraError) else f"{type(error).__name__}: {brief(error)}."
+            logger.error("Version %d can't be loaded: %s", released.version, cause)
+        else:
+            self._retry_at.pop(released, None)
+            logger.info("Loaded version %d.", released.version)
 
     async def _load(self, released: Released) -> Serving:
         settings, folder = self._workload.settings, self._workload.states / released.content_hash

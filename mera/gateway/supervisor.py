@@ -16,7 +16,8 @@ from mera.gateway.metrics import SLOT_BYTES, Metrics
 from mera.gateway.teacher import require_teacher
 from mera.gateway.worker import STOP_SECONDS, log_to_stderr, run_worker
 from mera.workload.folder import Workload
-from mera.workload.following import Follower
+from mera.workload.releasing import Releases, give_up_on_mlflow_soon
+from mera.workload.watching import act_on
 
 logger = logging.getLogger(__name__)
 _ABSORB_SECONDS, _FOLLOW_SECONDS, _FIRST_SYNC_SECONDS, _REPEAT_SECONDS = 5, 1, 20, 60
@@ -27,24 +28,25 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
     require_teacher(workload.settings.teacher)
     Access(workload.settings.gateway.api_keys_env).require_keys_for(host)
     log_to_stderr()
-    # MLflow's client would otherwise keep trying a server that is down for minutes.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "5")
+    give_up_on_mlflow_soon()
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     context = multiprocessing.get_context("spawn")
     slots, synced = [context.RawArray("c", SLOT_BYTES) for _ in range(workers + 1)], context.RawValue("b", 0)
-    metrics, follower = Metrics(slots, workers), Follower(workload)
+    metrics, releases = Metrics(slots, workers), Releases(workload)
 
     def follow() -> None:
         try:
-            follower.sync()
+            releases.sync()
         finally:
             synced.value = 1
 
     def absorb() -> None:
         workload.absorb(open_too=False)
+
+    def judge() -> None:
+        act_on(workload, workload.lake.head())
 
     def start(index: int) -> Any:
         process = context.Process(target=run_worker, args=(workload.root, listener, slots, index, synced))
@@ -57,6 +59,8 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
         announce(f"http://{address}:{listener.getsockname()[1]}/v1")
         _repeat(follow, _FOLLOW_SECONDS, "not_following", "MLflow's aliases can't be followed", metrics, stopping)
         _repeat(absorb, _ABSORB_SECONDS, "not_absorbing", "Calls are waiting in the journal", metrics, stopping)
+        _repeat(judge, _ABSORB_SECONDS, "not_watching", "Live evidence can't be judged", metrics, stopping)
+        _repeat(releases.notify, _ABSORB_SECONDS, "not_notifying", "Changes can't be announced", metrics, stopping)
         while not stopping.wait(0.5):
             synced.value |= time.monotonic() - started > _FIRST_SYNC_SECONDS
             metrics.publish()

@@ -42,10 +42,15 @@ class Teacher:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def send(self, request: web.BaseRequest, body: bytes) -> aiohttp.ClientResponse:
+    async def send(self, request: web.BaseRequest, body: bytes, *, is_own: bool = False) -> aiohttp.ClientResponse:
         """Returns once the headers have come. Closing the response ends the teacher's work."""
         address = self._anthropic if request.path.startswith("/v1/messages") else self._openai
         headers = [(name, value) for name, value in request.headers.items() if name.lower() not in address.dropped]
+        if is_own:  # An audit. The client's other headers, such as an idempotency key, could get it a stored answer.
+            headers = [
+                pair for pair in headers if pair[0].lower() in _CREDENTIALS or pair[0].lower().startswith("openai-")
+            ]
+            headers.append(("Content-Type", "application/json"))
         headers += address.credentials
         url = address.url_for(request.path, request.rel_url.raw_query_string)
         with reaching():

@@ -14,6 +14,7 @@ from aiohttp import web
 from mera.core.processes import end_with_parent
 from mera.gateway.access import Access
 from mera.gateway.app import App
+from mera.gateway.audits import Auditor
 from mera.gateway.calls import Services
 from mera.gateway.draws import Draws
 from mera.gateway.metrics import Metrics
@@ -50,19 +51,23 @@ async def _serve(workload: Workload, listener: socket.socket, metrics: Metrics, 
     teacher = Teacher(settings.teacher, passes_keys=not access.keys)
     students, draws = Students(workload, metrics), Draws(workload.store / "gateway" / "draws.sqlite")
     recorder = Recorder(workload, [*access.keys, *teacher.keys], metrics)
-    app = App(Services(settings, teacher, students, draws, recorder, metrics), access, workers)
+    auditor = Auditor(settings, teacher, recorder, workers)
+    app = App(Services(settings, teacher, students, draws, recorder, metrics, auditor), access, workers)
 
     async def follow() -> None:
-        await students.refresh()
+        await students.load_what_is_live()
         while not synced.value:
             await asyncio.sleep(0.05)
-        await students.refresh()
+        await students.load_what_is_live()
         metrics.set("workers_ready", 1)
         metrics.publish()
-        await students.follow()
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            await students.load_what_is_live()
 
     async def tick() -> None:
         while True:
+            students.poll()
             metrics.set("in_flight", app.in_flight)
             metrics.publish()
             recorder.rotate()
@@ -78,7 +83,8 @@ async def _serve(workload: Workload, listener: socket.socket, metrics: Metrics, 
     await runner.cleanup()
     for task in tasks:
         task.cancel()
+    await auditor.close(1)
     recorder.rotate()
     await teacher.close()
-    if students.champion:
-        await students.champion.close()
+    for serving in list(students.loaded.values()):
+        await serving.close()

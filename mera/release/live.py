@@ -1,13 +1,19 @@
-"""The live record: what gateways serve. It is a local file, so serving never waits on MLflow."""
+"""The live record: what gateways serve. It is a local file, so neither serving nor a rollback waits on MLflow."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
+from mera.core.errors import MeraError
 from mera.core.stored import Document, Record
+from mera.core.values import Json
+from mera.release import history
+from mera.release.history import Action, Event
 
 
 class Released(Record, frozen=True):
@@ -16,21 +22,106 @@ class Released(Record, frozen=True):
     report_id: str
 
 
+class Canary(Record, frozen=True):
+    released: Released
+    share: float
+    """Of the tapes outside the holdout. At 0 it is in shadow."""
+    started: datetime
+    stepped: datetime
+
+
 class Live(Document, frozen=True):
+    revision: int = 0
     champion: Released | None = None
+    champion_since: datetime | None = None
+    previous: Released | None = None
+    canary: Canary | None = None
+    rolled_back: tuple[Released, ...] = ()
+    former_champions: tuple[int, ...] = ()
+    halted: bool = False
+    """The kill switch was used, and no person has released anything since."""
+    rollback: Event | None = None
+    """The latest one, until something is released again."""
+    event: Event | None = None
+    """What made this revision. It is here so that a crash can't leave a change out of the log."""
+
+    @property
+    def aliases(self) -> dict[str, int | None]:
+        named = {"champion": self.champion, "canary": self.canary and self.canary.released, "previous": self.previous}
+        return {
+            alias: released.version if isinstance(released, Released) else None for alias, released in named.items()
+        }
+
+    def was_rolled_back(self, released: Released) -> bool:
+        """By content, so that a state can't return under a new number."""
+        return any(gone.content_hash == released.content_hash for gone in self.rolled_back)
+
+
+@dataclass(frozen=True)
+class Change:
+    action: Action
+    version: int | None
+    text: str
+    fields: dict[str, Any]
+
+
+class ConflictError(MeraError):
+    """The record is no longer the one that the change was decided on."""
 
 
 @dataclass(frozen=True)
 class LiveRecord:
-    path: Path
+    folder: Path
+
+    @property
+    def path(self) -> Path:
+        return self.folder / "live.json"
 
     def read(self) -> Live:
         return Live.load(self.path) if self.path.exists() else Live()
 
-    @contextmanager
-    def locked(self) -> Iterator[Live]:
-        with FileLock(self.path.with_suffix(".lock")):
-            yield self.read()
+    def swap(self, seen: Live, change: Change, who: str, reason: str, evidence: Json | None = None) -> Live:
+        """Compare and swap."""
 
-    def write(self, live: Live) -> None:
-        live.save(self.path)
+        def if_unchanged(live: Live) -> Change:
+            if live.revision != seen.revision:
+                raise ConflictError(
+                    f"What is live changed meanwhile: {live.event.text if live.event else 'it was reset.'} Look at `mera status`."
+                )
+            return change
+
+        return self.update(if_unchanged, who, reason, evidence)
+
+    def update(
+        self, decide: Callable[[Live], Change | None], who: str, reason: str, evidence: Json | None = None
+    ) -> Live:
+        """The lock is held only while `decide` runs and the file is written."""
+        with FileLock(self.folder / "live.lock"):
+            live = self.read()
+            if (change := decide(live)) is None:
+                return live
+            self._log(live.event)
+            event = Event(
+                revision=live.revision + 1,
+                time=datetime.now(UTC),
+                who=who,
+                action=change.action,
+                version=change.version,
+                text=change.text,
+                reason=reason,
+                evidence=evidence or {},
+            )
+            latest = {"rollback": event} if change.action == "rollback" else {}
+            live = live.model_copy(update={**change.fields, **latest, "revision": event.revision, "event": event})
+            live.save(self.path)
+            with suppress(OSError):  # The change stands. The next one logs it.
+                self._log(event)
+            return live
+
+    def history(self) -> list[Event]:
+        latest, events = self.read().event, history.read(self.folder / "history.jsonl")
+        return [*events, latest] if latest and latest not in events[-3:] else events
+
+    def _log(self, event: Event | None) -> None:
+        if event and event not in history.read(self.folder / "history.jsonl")[-1:]:
+            history.append(self.folder / "history.jsonl", event)

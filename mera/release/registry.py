@@ -46,8 +46,12 @@ class Registry:
     def register(
         self, state: Path, plugin_paths: list[Path], report: Report, report_id: str, params: dict[str, str]
     ) -> int:
+        """A report that is registered already keeps its version, so a retry or a resumed cycle adds none."""
         client = self._client
+        if (latest := self.latest()) and latest.report_id == report_id:
+            return latest.number
         tags = {
+            "stage": "candidate" if report.verdict == "admitted" else "not_admitted",
             "verdict": report.verdict,
             "reason": report.reason,
             "parent": str(report.parent or "none"),

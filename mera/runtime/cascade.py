@@ -19,7 +19,8 @@ from mera.verify.agreement import is_free_text
 from mera.verify.grounding import check_grounding
 
 logger = logging.getLogger(__name__)
-NOT_CONFIDENT, UNKNOWN, FAILED = "not confident", "unknown signature", "student failed"
+NOT_CONFIDENT, UNKNOWN = "not confident", "unknown signature"
+FAILED, TIMED_OUT = "student failed", "student timed out"
 
 
 @dataclass(frozen=True)

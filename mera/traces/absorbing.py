@@ -65,7 +65,10 @@ def _written(head: Snapshot, batch: Sequence[Segment], price: Price) -> Snapshot
     def items() -> Iterator[Item]:
         for record in chain.from_iterable(segment.records() for segment in batch):
             redacted.update(record["redacted"])
-            yield from _read(record, reading)
+            if record["kind"] == "audit":
+                writer.add("audits", record["request"] | {"id": record["id"], "timestamp": parse_time(record["time"])})
+            else:
+                yield from _read(record, reading)
 
     with Writer(head) as writer:
         for item in reading.finished(items(), lambda ids: _histories(head, ids)):
@@ -108,6 +111,7 @@ def _serving(call: Call, row: Json, price: Price) -> Json:
         "verdicts": dumps(facts["verdicts"]),
         "cost": facts["student_cost"] + (price(usage) if facts["served_by"] == "teacher" else 0),
         "seconds": facts["seconds"],
+        "student_seconds": facts.get("student_seconds"),
     }
 
 

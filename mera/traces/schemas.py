@@ -36,7 +36,7 @@ SCHEMAS = {
             "retries": _COUNT,
             **dict.fromkeys(("api", "route", "reason", "verdicts", "state"), _TEXT),
             "version": _COUNT,
-            **dict.fromkeys(("key_chance", "cost", "seconds"), pa.float64()),
+            **dict.fromkeys(("key_chance", "cost", "seconds", "student_seconds"), pa.float64()),
         }
     ),
     "links": pa.schema(
@@ -51,6 +51,15 @@ SCHEMAS = {
     "signatures": pa.schema({"id": _TEXT, "predecessor": _TEXT, "template": _TEXT, "record": _TEXT}),
     "quarantine": pa.schema(
         {"id": _TEXT, "reason": _TEXT, "text": _TEXT, "asked": _TEXT, "parent": _TEXT, **_WHEREABOUTS}
+    ),
+    "audits": pa.schema(
+        {
+            **dict.fromkeys(("id", "slice_id", "reason"), _TEXT),
+            "version": _COUNT,
+            "timestamp": _TIME,
+            **dict.fromkeys(("in_shadow", "wrong", "teacher_disagrees"), pa.bool_()),
+            **dict.fromkeys(("cost", "student_seconds"), pa.float64()),
+        }
     ),
     "feedback": pa.schema(
         {

@@ -55,6 +55,7 @@ LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM calls GROUP BY trace) t ON
 WHERE f.name IS NOT NULL;
 
 CREATE VIEW feedback AS SELECT slice_id, tape_id, name, score, value, comment, timestamp, source FROM _attached;
+CREATE VIEW audits AS SELECT * EXCLUDE (id) FROM _audits;
 CREATE VIEW quarantine AS SELECT source, reason, text, timestamp FROM _quarantine WHERE reason IS NOT NULL;
 CREATE VIEW signatures AS SELECT id, predecessor, template FROM _signatures;
 
@@ -121,5 +122,7 @@ def query(snapshot: Snapshot, text: str) -> list[Json]:
             # A projection renames columns that share a name, so that none is lost from a row.
             rows: list[Json] = result.project("*").to_arrow_table().to_pylist()
         except duckdb.Error as error:
-            raise InputError(f"{error}\nThe tables are slices, steps, signatures, feedback and quarantine.") from error
+            raise InputError(
+                f"{error}\nThe tables are slices, steps, signatures, feedback, audits and quarantine."
+            ) from error
         return rows

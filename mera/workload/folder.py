@@ -63,10 +63,16 @@ teacher_output = {defaults.prices.teacher_output}
 """
 
 
+class BusyError(MeraError):
+    """Another process holds the lock."""
+
+
 @dataclass(frozen=True)
 class Workload:
     root: Path
     settings: Settings
+    is_sound: bool = True
+    """False where the settings could not be read, and are the defaults."""
 
     @classmethod
     def open(cls, folder: Path) -> "Workload":
@@ -79,6 +85,16 @@ class Workload:
             (workload.store / ".gitignore").write_text("*\n")
         search_in(root)
         return workload
+
+    @classmethod
+    def open_in_emergency(cls, folder: Path) -> "Workload":
+        """A mistake in the settings may be the very reason for a rollback, and must not stand in its way."""
+        try:
+            return cls.open(folder)
+        except InputError:
+            if not (workload := cls(folder.resolve(), Settings(), is_sound=False)).live.path.exists():
+                raise
+            return workload
 
     @property
     def store(self) -> Path:
@@ -98,7 +114,7 @@ class Workload:
 
     @property
     def live(self) -> LiveRecord:
-        return LiveRecord(self.store / "live.json")
+        return LiveRecord(self.store)
 
     @property
     def lineage(self) -> Lineage:
@@ -117,7 +133,7 @@ class Workload:
 
     @property
     def has_registry(self) -> bool:
-        return bool(self.settings.services.mlflow_uri) or (self.store / "mlflow.db").exists()
+        return self.is_sound and (bool(self.settings.services.mlflow_uri) or (self.store / "mlflow.db").exists())
 
     def registry(self) -> "Registry":
         from mera.release.registry import Registry
@@ -173,7 +189,7 @@ class Workload:
         try:
             held = FileLock(self.store / f"{name}.lock", blocking=wait).acquire()
         except Timeout:
-            raise MeraError(f"Another {name} is running in {self.root}. Wait for it to end.") from None
+            raise BusyError(f"Another {name} is running in {self.root}. Wait for it to end.") from None
         with held:
             yield
 

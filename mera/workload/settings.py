@@ -17,12 +17,14 @@ from mera.gate.cost import Prices
 from mera.gate.decide import GateSettings
 from mera.models.remote import RemoteSettings
 from mera.models.student import StudentSettings
+from mera.release.settings import ReleaseSettings
 from mera.routing.router import RoutingSettings
 from mera.skills.book import SkillSettings
 from mera.traces.privacy.redaction import PrivacySettings
 from mera.traces.settings import IngestSettings
 from mera.train.settings import TrainSettings
 from mera.verify.verifiers import VerifySettings
+from mera.workload.schedule import ScheduleSettings
 
 _URL = r"^https?://[^\s/]+"
 
@@ -68,6 +70,8 @@ class Settings(Record, frozen=True):
     routing: RoutingSettings = RoutingSettings()
     verify: VerifySettings = VerifySettings()
     gate: GateSettings = GateSettings()
+    release: ReleaseSettings = ReleaseSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
     gateway: GatewaySettings = GatewaySettings()
     remote: RemoteSettings = RemoteSettings()
     prices: Prices = Prices()
@@ -75,8 +79,9 @@ class Settings(Record, frozen=True):
 
     def for_logging(self) -> dict[str, str]:
         """The settings, without the services' addresses or any password in the teacher's."""
+        hidden = ("services.", "release.webhook_url")
         values = ((f"{name}.{key}", value) for name, section in self for key, value in section)
-        return {name: _without_login(str(value)) for name, value in values if not name.startswith("services.")}
+        return {name: _without_login(str(value)) for name, value in values if not name.startswith(hidden)}
 
 
 def _without_login(text: str) -> str:

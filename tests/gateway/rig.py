@@ -15,6 +15,7 @@ from aiohttp import web
 from benchmarks.running import free_port, serving
 from mera.gateway.access import Access
 from mera.gateway.app import App
+from mera.gateway.audits import Auditor
 from mera.gateway.calls import Services
 from mera.gateway.draws import Draws
 from mera.gateway.metrics import SLOT_BYTES, Metrics
@@ -117,7 +118,9 @@ class Gateway(Client):
 
     def champion(self, state, model, version=1):
         released = Released(version=version, content_hash=f"hash{version}", report_id="")
-        self.services.students.champion = Serving(released, state, model, self.workload.settings.gateway)
+        students = self.services.students
+        students.loaded[released] = Serving(released, state, model, self.workload.settings.gateway)
+        students.live = students.live.model_copy(update={"champion": released})
 
     def sql(self, text):
         return [tuple(row.values()) for row in query(self.workload.snapshot("if needed"), text)]
@@ -126,6 +129,7 @@ class Gateway(Client):
 @contextmanager
 def in_process(loop, folder, teacher_url, **sections):
     sections["teacher"] = {"base_url": teacher_url} | sections.get("teacher", {})
+    sections.setdefault("release", {"audit_share": 0})
     workload = Workload(folder, Settings.model_validate(sections))
 
     async def build():
@@ -133,11 +137,13 @@ def in_process(loop, folder, teacher_url, **sections):
         teacher = Teacher(workload.settings.teacher, passes_keys=not access.keys)
         recorder = Recorder(workload, [*access.keys, *teacher.keys], metrics)
         students, draws = Students(workload, metrics), Draws(folder / "draws.sqlite")
-        return Services(workload.settings, teacher, students, draws, recorder, metrics), access
+        auditor = Auditor(workload.settings, teacher, recorder, 1)
+        return Services(workload.settings, teacher, students, draws, recorder, metrics, auditor), access
 
     services, access = loop.run(build())
     with loop.serving(App(services, access, 0)) as port:
         yield Gateway(port, workload, services)
+    loop.run(services.auditor.close(0))
     services.recorder.rotate()
     loop.run(services.teacher.close())
 

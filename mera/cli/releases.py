@@ -1,0 +1,131 @@
+"""Commands that show and change what is served."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from mera.cli.session import Session, command
+from mera.core.values import Json
+
+if TYPE_CHECKING:
+    from mera.workload.releasing import Outcome
+
+_force = click.option("--force", is_flag=True, help="Release a version that was not admitted, or was rolled back.")
+_reason = click.option("--reason", default="", help="Why, for the history. Needed with --force.")
+
+
+@command
+def status(session: Session) -> None:
+    """Show what is live, and what the evidence says of it."""
+    from mera.release.changes import stage_text
+    from mera.workload.coverage import coverage
+    from mera.workload.releasing import Releases, give_up_on_mlflow_soon
+    from mera.workload.watching import rulings
+
+    give_up_on_mlflow_soon()
+    with session.workload() as workload:
+        warnings, latest = list(Releases(workload).catch_up()), None
+        if workload.has_registry and not any(text.startswith("MLflow") for text in warnings):
+            latest = workload.registry().latest()
+        live, snapshot = workload.live.read(), workload.snapshot("never")
+        covered = coverage(workload, snapshot, live.champion) if live.champion else None
+        judged = {released.version: (seen, ruling) for released, seen, ruling in rulings(workload, snapshot, live)}
+    name, uri = workload.settings.workload.name, workload.mlflow_uri
+    lines = {alias: f"version {number}" if number else "none" for alias, number in live.aliases.items()}
+    if not live.champion:
+        lines["champion"] = "none: the teacher answers everything" + " but the canary's share" * bool(live.canary)
+    if live.canary:
+        lines["canary"] = stage_text(live.canary).removesuffix(".")
+    evidence: Json = {}
+    for alias in ("champion", "canary"):
+        if found := judged.get(live.aliases[alias] or 0):
+            evidence[alias] = found[0].summary() | asdict(found[1])
+            lines[alias] += f". {found[1].reason}"
+    if covered:
+        lines["coverage"] = f"{covered.student_share:.0%} of the last {covered.calls:,} calls"
+        warnings += filter(None, [covered.warning])
+    if live.halted:
+        warnings.append(
+            "The kill switch was used. Nothing is released automatically until a person releases a version."
+        )
+    lines["newest"] = f"version {latest.number}, {latest.verdict}" if latest else "none known"
+    lines["MLflow"] = f"model {name} at {uri}"
+    value: Json = {**live.aliases, "newest": latest and latest.number, "model_name": name, "mlflow_uri": uri}
+    value |= {"canary_share": live.canary and live.canary.share, "evidence": evidence, "warnings": warnings}
+    rows = [*lines.items(), *(("WARNING", text) for text in warnings)]
+    session.show(value | {"coverage": covered and asdict(covered)}, "\n".join(f"{a:<9} {b}" for a, b in rows))
+
+
+@command
+@click.argument("version")
+@_force
+@_reason
+def promote(session: Session, version: str, force: bool, reason: str) -> None:
+    """Make an admitted version the champion, at once."""
+    from mera.workload.releasing import Releases
+
+    with session.workload() as workload:
+        outcome = Releases(workload).promote(version, reason, force=force)
+    _show(session, outcome)
+
+
+@command
+@click.argument("version")
+@_force
+@_reason
+def start(session: Session, version: str, force: bool, reason: str) -> None:
+    """Run a version in shadow, and then on growing shares of the traffic."""
+    from mera.workload.releasing import Releases
+
+    with session.workload() as workload:
+        outcome = Releases(workload).start_canary(version, reason, force=force)
+    _show(session, outcome, canary_share=outcome.live.canary and outcome.live.canary.share)
+
+
+@command
+def check(session: Session) -> None:
+    """Look at the evidence now, and step, promote or roll back. Gateways and the schedule do this by themselves."""
+    from mera.workload.releasing import give_up_on_mlflow_soon
+    from mera.workload.watching import watch
+
+    give_up_on_mlflow_soon()
+    with session.workload() as workload:
+        text = watch(workload)
+    session.show(workload.live.read().aliases | {"text": text}, text)
+
+
+canary = click.Group("canary", [start, check], help="Let a version earn its traffic in steps.")
+
+
+@command
+@click.option("--reason", required=True, help="Why, for the history and the next person on call.")
+@click.option("--to-teacher", is_flag=True, help="The kill switch: take every version out of service.")
+@click.option("--version", type=int, help="Only this version. If it is not being served, nothing changes.")
+def rollback(session: Session, reason: str, to_teacher: bool, version: int | None) -> None:
+    """End the canary, else return to the previous champion, else to the teacher."""
+    from mera.workload.folder import Workload
+    from mera.workload.releasing import Releases, give_up_on_mlflow_soon
+
+    if to_teacher and version is not None:
+        raise click.UsageError("--to-teacher takes back every version, so it can't name one.")
+    give_up_on_mlflow_soon()
+    outcome = Releases(Workload.open_in_emergency(session.folder)).rollback(
+        reason, to_teacher=to_teacher, version=version
+    )
+    _show(session, outcome, changed=outcome.changed, text=outcome.text)
+
+
+@command
+def history(session: Session) -> None:
+    """Show every change to what is served: who, when, why, and on what evidence."""
+    from mera.workload.folder import Workload
+
+    events = Workload.open(session.folder).live.history()
+    lines = [f"{e.time:%Y-%m-%d %H:%M:%S} UTC  {e.text}\n    {e.who}: {' '.join(e.reason.split())}" for e in events]
+    session.show([event.model_dump(mode="json") for event in events], "\n".join(lines) or "Nothing has been released.")
+
+
+def _show(session: Session, outcome: "Outcome", **more: object) -> None:
+    warnings = {"warnings": outcome.warnings} if outcome.warnings else {}
+    session.show({**outcome.live.aliases, **more, **warnings}, "\n".join([outcome.text, *outcome.warnings]))

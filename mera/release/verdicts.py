@@ -1,0 +1,102 @@
+"""What live evidence says about a canary or a champion: a pure function of that evidence."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mera.core.values import Json
+from mera.release.betting import Tapes, first_above, first_below, first_drift
+from mera.release.settings import ReleaseSettings
+
+# A healthy canary's chance of being rolled back is at most their sum, 5%.
+AUDIT_ALPHA, _OTHER_ALPHA = 0.04, 0.0025
+PROMOTION_ALPHA = 0.05
+DRIFT_ALARM_EVERY = 100_000
+_TROUBLE_RATE, _MORE_FALLBACKS, _MOST_MARGIN = 0.05, 0.2, 0.9
+
+
+@dataclass(frozen=True)
+class Evidence:
+    margin: float
+    """The gate's, over all calls."""
+    student_share: float
+    fallback_rate: float
+    """As its report had it."""
+    audits: Tapes = ()
+    """1 where the student disagreed with the teacher, less 1 where the teacher disagreed with itself."""
+    errors: Tapes = ()
+    slow: Tapes = ()
+    fallbacks: Tapes = ()
+    feedback: Tapes = ()
+    """1 for a bad tape of the canary's, less 1 for a bad one of the others that is paired with it."""
+    step_audits: int = 0
+    step_minutes: float = 0
+    figures: Json = field(default_factory=dict)
+
+    @property
+    def audit_margin(self) -> float:
+        """Only the student's answers are audited, and the whole margin may be spent on them."""
+        return min(self.margin / max(self.student_share, 1e-9), _MOST_MARGIN)
+
+    @property
+    def audit_count(self) -> int:
+        return int(sum(count for _, count in self.audits))
+
+    @property
+    def audit_loss(self) -> float:
+        return sum(total for total, _ in self.audits) / max(self.audit_count, 1)
+
+    def summary(self) -> Json:
+        return {"audits": self.audit_count, "loss": self.audit_loss, "allowed": self.audit_margin, **self.figures}
+
+
+@dataclass(frozen=True)
+class Ruling:
+    action: Literal["hold", "step", "promote", "rollback"]
+    reason: str
+    share: float = 0
+
+
+def judge_canary(evidence: Evidence, share: float, settings: ReleaseSettings) -> Ruling:
+    if trouble := _trouble(evidence):
+        return Ruling("rollback", trouble)
+    needed = settings.step_audits if share else settings.shadow_audits
+    if evidence.step_audits < needed:
+        return Ruling("hold", f"It has {evidence.step_audits} of the {needed} audits that this step needs.")
+    if share and evidence.step_minutes < settings.step_minutes:
+        return Ruling(
+            "hold", f"It has had {evidence.step_minutes:.0f} of {settings.step_minutes:g} minutes at this step."
+        )
+    if evidence.audit_loss > evidence.audit_margin:
+        return Ruling("hold", f"{_audits_text(evidence)} That is too close to call.")
+    if larger := [step for step in settings.steps if step > share]:
+        return Ruling("step", _audits_text(evidence), larger[0])
+    if first_below(evidence.audits, evidence.audit_margin, PROMOTION_ALPHA) is None:
+        return Ruling("hold", f"{_audits_text(evidence)} More are needed to prove it.")
+    return Ruling("promote", f"{_audits_text(evidence)} That proves the margin.")
+
+
+def judge_champion(evidence: Evidence) -> Ruling:
+    """Its other troubles only send calls to the teacher, and `mera status` warns of that."""
+    if first_drift(evidence.audits, evidence.audit_margin, DRIFT_ALARM_EVERY):
+        return Ruling("rollback", f"Its latest audits lose clearly more than the {evidence.audit_margin:.1%} allowed.")
+    return Ruling("hold", _audits_text(evidence))
+
+
+def _trouble(evidence: Evidence) -> str | None:
+    if first_above(evidence.audits, evidence.audit_margin, AUDIT_ALPHA):
+        return f"{_audits_text(evidence)} It is clearly outside the margin."
+    fallbacks = min(evidence.fallback_rate + _MORE_FALLBACKS, 1)
+    tests = {
+        f"It fails or times out on clearly over {_TROUBLE_RATE:.0%} of its tries.": (evidence.errors, _TROUBLE_RATE),
+        f"It is slow on clearly over {_TROUBLE_RATE:.0%} of its tries.": (evidence.slow, _TROUBLE_RATE),
+        f"It falls back on clearly over {fallbacks:.0%} of calls.": (evidence.fallbacks, fallbacks),
+        "Its tapes get clearly more bad feedback than the others.": (evidence.feedback, evidence.margin),
+    }
+    return next((text for text, (tapes, limit) in tests.items() if first_above(tapes, limit, _OTHER_ALPHA)), None)
+
+
+def _audits_text(evidence: Evidence) -> str:
+    if not evidence.audit_count:
+        return "It has no audits yet."
+    loss, allowed = evidence.audit_loss, evidence.audit_margin
+    return f"In {evidence.audit_count:,} audits it loses {loss:.1%} of its answers, where {allowed:.1%} is allowed."

@@ -1,0 +1,41 @@
+"""Send each change to a webhook: in order, and at least once."""
+
+import urllib.request
+from http.client import HTTPException
+
+import orjson
+from filelock import FileLock, Timeout
+
+from mera.core.errors import MeraError
+from mera.core.stored import Document
+from mera.release.live import LiveRecord
+
+_SECONDS, _MOST_BEHIND = 3, 20
+
+
+class _Sent(Document, frozen=True):
+    revision: int
+
+
+def deliver(record: LiveRecord, url: str | None, workload: str) -> None:
+    """Whatever fails is sent by the next call."""
+    if not url:
+        return
+    path = record.folder / "webhook.json"
+    try:
+        with FileLock(path.with_suffix(".lock"), timeout=_SECONDS):
+            sent = _Sent.load(path).revision if path.exists() else 0
+            for event in record.history()[-_MOST_BEHIND:] if sent < record.read().revision else ():
+                if event.revision > sent:
+                    text = f"{workload}: {event.text} {event.who}: {event.reason}"
+                    # Chat services show `text`, and would read <!channel> in a reason as a command.
+                    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+                    body = orjson.dumps(event.model_dump(mode="json") | {"workload": workload, "text": text})
+                    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+                    urllib.request.urlopen(request, timeout=_SECONDS).close()
+                    _Sent(revision=event.revision).save(path)
+    except Timeout:
+        return  # Another process is sending them.
+    except (OSError, ValueError, HTTPException) as error:
+        # The address is a secret, and some of these errors quote it.
+        raise MeraError(f"the webhook was not reached ({getattr(error, 'code', type(error).__name__)})") from None

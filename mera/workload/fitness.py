@@ -1,0 +1,63 @@
+"""Whether a version may be released now."""
+
+from typing import TYPE_CHECKING
+
+from mera.core.errors import BrokenStateError, InputError
+from mera.core.values import Json
+from mera.gate.candidate import Contender, replay_contender
+from mera.gate.cost import cost_ratio
+from mera.gate.decide import baseline_cost
+from mera.gate.report import Report
+from mera.release.live import Live
+from mera.runtime.state import open_state
+from mera.traces.dataset import slices_by_id
+from mera.workload.folder import Workload
+
+if TYPE_CHECKING:
+    from mera.release.registry import Registry, Version
+
+_FORCE = "To serve it anyway, add --force --reason TEXT."
+
+
+def is_stale(version: "Version", live: Live) -> bool:
+    """Whether its saving was never compared with this champion's. Its quality is anchored to the teacher, and holds."""
+    is_in_use = version.number in (*live.former_champions, live.aliases["canary"])
+    return live.champion is not None and version.parent != str(live.champion.version) and not is_in_use
+
+
+def require_fit(workload: Workload, registry: "Registry", version: "Version", live: Live, *, force: bool) -> Json:
+    """Gives the evidence. Force overrides a verdict or a rollback, but not a damaged state or a changed check."""
+    if not (version.may_serve or force):
+        raise InputError(f"Version {version.number} was not admitted ({version.verdict}). {version.reason} {_FORCE}")
+    if live.was_rolled_back(version.released) and not force:
+        raise InputError(f"Version {version.number} was rolled back; `mera history` says why. {_FORCE}")
+    folder = workload.states / version.content_hash
+    registry.fetch(version, folder, workload.report_path(version.report_id))
+    open_state(folder).verifiers.check()
+    evidence: Json = {"verdict": version.verdict, "gate": version.reason, "forced": force}
+    return evidence | (_replayed(workload, version, live) if is_stale(version, live) and not force else {})
+
+
+def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
+    assert live.champion
+    rival, prices = live.champion.version, workload.settings.prices
+    settings = Report.load(workload.report_path(version.report_id)).gate.settings
+    slices = slices_by_id(workload.lake.head(), workload.lineage.judged_on(version.content_hash))
+    candidate = Contender.stored(workload.states / version.content_hash)
+    if not slices or candidate is None:
+        raise InputError(
+            f"Version {version.number} was never compared with version {rival}, and its slices are gone. {_FORCE}"
+        )
+    grade = candidate.state.verifiers.grade()
+    own = replay_contender(candidate, grade, slices, f"Replaying version {version.number}")
+    if own is None:
+        raise BrokenStateError(f"Version {version.number} can't be loaded, so it can't be compared with the champion.")
+    champion = Contender.stored(workload.states / live.champion.content_hash)
+    theirs = replay_contender(champion, grade, slices, "Replaying the champion") if champion else None
+    cost, baseline = cost_ratio(own, prices), baseline_cost(theirs, settings, prices)
+    if not settings.is_saving(cost, baseline):
+        raise InputError(
+            f"Version {version.number} was admitted before version {rival} became the champion. Replayed beside it, it "
+            f"costs {cost:.3f} of the teacher against {baseline:.3f}, short of a {settings.min_saving:.0%} saving. {_FORCE}"
+        )
+    return {"replayed_against": rival, "cost_ratio": cost, "baseline_cost_ratio": baseline}

@@ -1,0 +1,122 @@
+"""Gather what the gateway has seen of the canary and the champion, and act on it."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from mera.gate.report import Report
+from mera.release import changes
+from mera.release.live import ConflictError, Live, Released
+from mera.release.verdicts import Evidence, Ruling, judge_canary, judge_champion
+from mera.runtime.cascade import FAILED, TIMED_OUT
+from mera.traces.lake import Snapshot
+from mera.traces.sql import connect
+from mera.workload.folder import Workload
+from mera.workload.releasing import AUTOMATIC, Releases
+
+_MOST_TAPES = 100_000
+_TABLES = """
+CREATE TABLE audited AS
+SELECT coalesce(l.tape_id, a.slice_id) AS tape_id, a.* FROM _audits a LEFT JOIN _links l ON l.id = a.slice_id
+WHERE version = $version AND timestamp >= $since
+"""
+_CALLS = """
+CREATE TABLE tried AS
+SELECT tape_id, timestamp, route, reason, student_seconds FROM _calls JOIN _links USING (id)
+WHERE version = $version AND timestamp >= $since AND route <> 'holdout'
+UNION ALL SELECT tape_id, timestamp, 'shadow', reason, student_seconds FROM audited WHERE in_shadow
+"""
+# A tape's side was drawn at random. The nth tape on one side is set against the nth on the other.
+_FEEDBACK = """
+WITH tapes AS (
+    SELECT tape_id, min(timestamp) AS started, bool_or(version IS NOT DISTINCT FROM $version AND route <> 'holdout') AS ours
+    FROM _calls JOIN _links USING (id) WHERE route IS NOT NULL GROUP BY tape_id HAVING started >= $since
+), rated AS (
+    SELECT ours, bool_or(score < $bad)::INT AS bad, row_number() OVER (PARTITION BY ours ORDER BY min(f.timestamp), tape_id) AS n
+    FROM tapes JOIN feedback f USING (tape_id) WHERE score IS NOT NULL GROUP BY tape_id, ours
+)
+SELECT a.bad - b.bad, 1 FROM rated a JOIN rated b USING (n) WHERE a.ours AND NOT b.ours ORDER BY n
+"""
+
+
+def watch(workload: Workload) -> str:
+    """One look, from a schedule or a command."""
+    releases = Releases(workload)
+    releases.catch_up()
+    text = act_on(workload, workload.snapshot("never"))
+    return " ".join([text, *releases.catch_up()])
+
+
+def act_on(workload: Workload, snapshot: Snapshot) -> str:
+    """Any number of processes may do this at once. A change lands only on the record that it was decided on."""
+    live, said = workload.live.read(), []
+    for released, evidence, ruling in rulings(workload, snapshot, live):
+        change = None
+        if ruling.action == "rollback":
+            change = changes.rollback(live, version=released.version)
+        elif ruling.action == "step" and live.canary:
+            change = changes.canary_step(live.canary, ruling.share)
+        elif ruling.action == "promote":
+            change = changes.promotion(live, released)
+        if change:
+            with suppress(ConflictError):
+                workload.live.swap(live, change, AUTOMATIC, ruling.reason, evidence.summary())
+                return f"{change.text} {ruling.reason}"
+        said.append(f"Version {released.version} holds. {ruling.reason}")
+    return " ".join(said) or "Nothing is live."
+
+
+def rulings(workload: Workload, snapshot: Snapshot, live: Live) -> list[tuple[Released, Evidence, Ruling]]:
+    found, settings = [], workload.settings.release
+    if live.champion:
+        evidence = _gather(workload, snapshot, live.champion, live.champion_since, None)
+        found.append((live.champion, evidence, judge_champion(evidence)))
+    if canary := live.canary:
+        evidence = _gather(workload, snapshot, canary.released, canary.started, canary.stepped)
+        ruling = judge_canary(evidence, canary.share, settings)
+        if ruling.action == "promote" and settings.mode == "manual":
+            ruling = Ruling("hold", f"{ruling.reason} It waits for `mera promote {canary.released.version}`.")
+        found.append((canary.released, evidence, ruling))
+    return found
+
+
+def _gather(
+    workload: Workload, snapshot: Snapshot, released: Released, since: datetime | None, stepped: datetime | None
+) -> Evidence:
+    """`stepped` is given for a canary. A champion is judged by its audits alone."""
+    report, settings = Report.load(workload.report_path(released.report_id)), workload.settings.release
+    scope = {"version": released.version, "since": since.replace(tzinfo=None) if since else datetime.min}  # noqa: DTZ901
+    with connect(snapshot, memory_mb=400) as db:
+        db.execute(_TABLES, scope)
+        sums = "count(*) FILTER (wrong), count(*) FILTER (teacher_disagrees), coalesce(sum(cost), 0)"
+        ((wrong, disagrees, cost),) = db.sql(f"SELECT {sums} FROM audited").fetchall()
+        shares = "SELECT avg((route = 'student')::INT) FROM _calls WHERE version = $version AND timestamp >= $since"
+        ((share,),) = db.execute(f"{shares} AND route <> 'holdout'", scope).fetchall()
+        more: dict[str, Any] = {}
+        if stepped:
+            db.execute(_CALLS, scope)
+            recent = "SELECT count(DISTINCT tape_id) FROM audited WHERE wrong IS NOT NULL AND timestamp >= ?"
+            more = {
+                "errors": _by_tape(db, "tried", "reason IN (?, ?)", "student_seconds", FAILED, TIMED_OUT),
+                "slow": _by_tape(db, "tried", "student_seconds > ?", "student_seconds", settings.slow_seconds),
+                "fallbacks": _by_tape(db, "tried", "route = 'fallback'", "nullif(route, 'shadow')"),
+                "feedback": db.execute(_FEEDBACK, scope | {"bad": settings.bad_score}).fetchall(),
+                "step_audits": db.execute(recent, [stepped.replace(tzinfo=None)]).fetchall()[0][0],
+                "step_minutes": (datetime.now(UTC) - stepped).total_seconds() / 60,
+            }
+        return Evidence(
+            margin=report.gate.settings.max_quality_drop,
+            # If it takes more of the live calls than it did in replay, each answer may be wrong less often.
+            student_share=max(report.student_share, share or 0),
+            fallback_rate=report.fallback_rate,
+            audits=_by_tape(db, "audited", "wrong::INT - teacher_disagrees::INT", "wrong"),
+            figures={"wrong": wrong, "teacher_disagreed": disagrees, "audit_cost": cost},
+            **more,
+        )
+
+
+def _by_tape(db: Any, table: str, value: str, present: str, *parameters: object) -> list[tuple[float, int]]:
+    query = f"""SELECT sum(({value})::INT)::DOUBLE, count(*) FROM {table} WHERE {present} IS NOT NULL
+                GROUP BY tape_id ORDER BY min(timestamp) DESC, tape_id LIMIT {_MOST_TAPES}"""
+    tapes: list[tuple[float, int]] = db.execute(query, list(parameters)).fetchall()
+    return tapes[::-1]
