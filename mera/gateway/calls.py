@@ -27,7 +27,7 @@ from mera.gateway.validation import check_chat, parse_body
 from mera.models.support import unsupported
 from mera.runtime.cascade import UNKNOWN, run_cascade
 from mera.traces.calls import tape_name_in
-from mera.traces.dialects.answers import answer_of, is_response
+from mera.traces.dialects.answers import BY_AN_ERROR, answer_of, is_response
 from mera.traces.dialects.requests import request_of
 from mera.traces.loose import as_count
 from mera.workload.settings import Settings
@@ -90,7 +90,7 @@ class ModelCall:
             # In the form that the lake has it, and so that replay saw.
             request = request_of(self._body)
             draw = self._services.draws.draw(self._tape, request)
-            needs = unsupported(Request(self._body))
+            needs = self._unsupported()
             is_known = champion.state.skillbook.knows(request)
         except Exception:
             facts["reason"] = "uses a form that can't be read"
@@ -102,15 +102,20 @@ class ModelCall:
         if draw.value < holdout:
             facts |= {"route": "holdout", "reason": "holdout", "key_chance": holdout}
             return None
-        facts |= {"served_by": "student", "route": "student", "reason": "", "key_chance": 0}
+        facts |= {"served_by": "student", "route": "abandoned", "reason": "client left", "key_chance": 0}
         (attempt,) = await run_cascade([champion], request)
         facts["verdicts"] = attempt.verdicts
         facts["student_cost"] = self._services.settings.prices.student(attempt.usage or Usage(0, 0))
         if attempt.reply is None or attempt.usage is None:
             facts |= {"route": "fallback" if attempt.usage else "direct", "reason": attempt.reason}
             return None
+        facts |= {"route": "student", "reason": ""}
         whole = completion(attempt.reply, attempt.usage, self._id, f"mera-student-v{champion.released.version}")
         return self._whole(whole, CIMultiDict(self._record(whole)))
+
+    def _unsupported(self) -> str | None:
+        models = self._services.settings.gateway.student_models
+        return "another model" if models and self._body["model"] not in models else unsupported(Request(self._body))
 
     def _whole(self, whole: Json, headers: CIMultiDict[str]) -> web.Response:
         is_streamed = self._body.get("stream")
@@ -124,27 +129,27 @@ class ModelCall:
             if is_streamed and upstream.content_type != "application/json":
                 return await self._stream(upstream, headers)
             raw = await whole_body(upstream)
+        raw = teacher.without_keys(raw)
         if upstream.status >= 300:
-            raw = teacher.without_keys(raw)
             headers.update(self._record(None, error=f"HTTP {upstream.status} {raw[:2000].decode(errors='replace')}"))
             return web.Response(body=raw, status=upstream.status, headers=headers)
         text = raw.decode(errors="replace")
         answer: Any = parse_container(text)
         if is_streamed and answer is None:  # A stream under the wrong content type.
-            relay = self._relay = Relay(is_chat=self._is_chat)
+            relay = self._relay = Relay(is_chat=self._is_chat, choices=as_count(self._body.get("n")) or 1)
             events = relay.feed(raw) + relay.feed(b"")
             answer, rest = relay.finish()
             headers.update(self._record(answer, cut=_cut(relay)) | {"Content-Type": _EVENTS})
             return web.Response(body=events + rest, headers=headers)
         headers.update(self._record(text if answer is None else answer))
         if is_streamed and self._is_chat:  # A teacher that can't stream.
-            if isinstance(answer, dict) and is_response(answer):
+            if isinstance(answer, dict) and is_response(answer) and answer_of(answer).defect != BY_AN_ERROR:
                 return self._whole(answer, headers)
-            return web.Response(body=teacher.without_keys(raw), status=502, headers=headers)
+            return web.Response(body=raw, status=502, headers=headers)
         return web.Response(body=raw, status=upstream.status, headers=headers)
 
     async def _stream(self, upstream: aiohttp.ClientResponse, headers: CIMultiDict[str]) -> web.StreamResponse:
-        relay = self._relay = Relay(is_chat=self._is_chat)
+        relay = self._relay = Relay(is_chat=self._is_chat, choices=as_count(self._body.get("n")) or 1)
         headers.update(self._headers() | {"Content-Type": _EVENTS, "Cache-Control": "no-cache"})
         response, unsent = web.StreamResponse(headers=headers), b""
         await response.prepare(self._http)
@@ -178,8 +183,10 @@ class ModelCall:
             return self._headers()
         self._is_recorded = True
         facts |= ending
+        if facts["route"] == "abandoned":
+            facts["student_cost"] = services.settings.prices.student(Usage.estimate(len(self._raw), 0))
         facts["seconds"] = time.time() - self._started
-        if self._drawn and (message := answer_of(response, bare=False).message):
+        if self._drawn and not facts["cut"] and (message := answer_of(response, bare=False).message):
             services.draws.remember(*self._drawn, message)
         # A reason may go on to name a field of the request's, which would make the labels endless.
         label = "unsupported" if facts["reason"].startswith("uses ") else facts["reason"].partition(":")[0]

@@ -40,8 +40,8 @@ class Draws:
         db = sqlite3.connect(self._path, timeout=0.25, isolation_level=None)
         db.executescript("""
             PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;
-            CREATE TABLE IF NOT EXISTS ends (name TEXT, draw REAL, time REAL);
-            CREATE INDEX IF NOT EXISTS by_name ON ends (name);
+            CREATE TABLE IF NOT EXISTS ends (name TEXT, draw REAL, time REAL, used INTEGER);
+            CREATE INDEX IF NOT EXISTS by_name ON ends (name, used);
         """)
         return db
 
@@ -51,7 +51,7 @@ class Draws:
         asked, parent, cites = conversation_names(request.messages)
         with suppress(sqlite3.Error, OSError):  # A full disk costs the stickiness, not the call.
             for name in filter(None, (parent, cites)):
-                query = "SELECT draw, rowid FROM ends WHERE name = ? ORDER BY rowid DESC"
+                query = "SELECT draw, rowid FROM ends WHERE name = ? ORDER BY used, rowid DESC"
                 if found := self._db.execute(query, (name + (cites or "") * (name == parent),)).fetchone():
                     return Draw(found[0], asked, found[1] if name == parent and not cites else None)
         return Draw(random.random(), asked)
@@ -62,10 +62,10 @@ class Draws:
         issued = issued_id(answer)
         end = digest([draw.asked, gist(answer)]) + (issued or conversation_names(request.messages)[2] or "")
         with suppress(sqlite3.Error, OSError):
-            # Conversations that open alike each leave a row, and each takes one away as it goes on.
-            self._db.execute("DELETE FROM ends WHERE rowid = ?", (draw.row,))
+            # Conversations that open alike each leave a row, and each uses one up. It stays, for a retry.
+            self._db.execute("UPDATE ends SET used = 1 WHERE rowid = ?", (draw.row,))
             rows = [(name, draw.value, time.time()) for name in (end, issued) if name]
-            self._db.executemany("INSERT INTO ends VALUES (?, ?, ?)", rows)
+            self._db.executemany("INSERT INTO ends VALUES (?, ?, ?, 0)", rows)
 
     def expire(self) -> None:
         if "_db" in vars(self):

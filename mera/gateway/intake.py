@@ -1,8 +1,11 @@
 """What clients tell the gateway, rather than ask it: feedback, and spans."""
 
+import re
+
 from mera.core.values import Json
 from mera.gateway.errors import RequestError
 from mera.gateway.validation import parse_body, refuse, require
+from mera.traces.tapes import hidden
 
 PROTOBUF = "application/x-protobuf"
 _MAX_TEXT = 10_000
@@ -25,6 +28,7 @@ def feedback_in(raw: bytes) -> Json:
         refuse("call_id", "or `tape_id` is required")
     if value is None:
         refuse("score", "or `value` is required")
+    tape = tape if tape is None or re.fullmatch("[0-9a-f]{32}", tape) else hidden(tape)
     name = body.get("name") or "feedback"
     return {"call": call, "tape": tape, "name": name, "value": value, "comment": body.get("comment")}
 

@@ -10,9 +10,11 @@ import orjson
 
 from mera.core.values import Json
 from mera.gateway.metrics import Metrics
+from mera.traces.absorbing import own_id
 from mera.traces.journal import FORMAT_VERSION, JournalWriter
 from mera.traces.privacy.finding import detector
 from mera.traces.privacy.redaction import Redactor
+from mera.traces.tapes import hidden
 from mera.workload.folder import Workload
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,14 @@ class Recorder:
 
     def record(self, kind: str, id: str, started: float, tape: str | None, **parts: Any) -> bool:
         """`parts` are the `request`, and for a call its `response` and `facts`."""
-        head = {"format_version": FORMAT_VERSION, "kind": kind, "id": id, "time": started, "tape": tape, "redacted": []}
+        head = {
+            "format_version": FORMAT_VERSION,
+            "kind": kind,
+            "id": id,
+            "time": started,
+            "tape": tape and hidden(tape),
+            "redacted": [],
+        }
         try:
             line = orjson.dumps(head | parts, option=orjson.OPT_APPEND_NEWLINE)
             if self._may_change(line) or any(key in line for key in self._keys):
@@ -64,6 +73,8 @@ class Recorder:
         texts = [self._without_keys(orjson.dumps(piece)) for piece in pieces]
         said, response, facts, tools = map(orjson.loads, redactor.redact(texts, apart=2))
         fields = {"request": said | ({"tools": tools} if tools else {}), "response": response, "facts": facts}
+        if facts:  # The agent's own log of this call will be named before it is redacted.
+            facts["alias"] = own_id(request, parts["response"], head["time"])
         return orjson.dumps(head | fields | {"redacted": sorted(redactor.used)}, option=orjson.OPT_APPEND_NEWLINE)
 
     def _without_keys(self, text: bytes) -> str:

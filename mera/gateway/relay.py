@@ -20,9 +20,9 @@ _CUT = RequestError(502, "The teacher's stream ended before its answer did.")
 
 
 class Relay:
-    def __init__(self, *, is_chat: bool) -> None:
+    def __init__(self, *, is_chat: bool, choices: int = 1) -> None:
         self._is_chat = is_chat
-        self._parser, self._stream = EventParser(), Stream()
+        self._parser, self._stream = EventParser(), Stream(choices)
         self._held: list[Json] = []
         self._head: Json = {}
         self._size = 0
@@ -55,8 +55,8 @@ class Relay:
             self._stream.add(value)
             if value == DONE:
                 continue
-            self._head = value if value.get("choices") else self._head
-            if self._held or self._stream.finished or self._stream.error or value.get("type") == "message_delta":
+            self._head = self._head if self._head.get("id") or not value.get("choices") else value
+            if self._held or self._stream.finished or self._stream.error or _announces_an_end(value):
                 self._held.append(value)
             elif not self._is_chat or "choices" in value:
                 ready.append(self._event(value))
@@ -72,7 +72,7 @@ class Relay:
             return self.so_far(), event(body, None if self._is_chat else "error")
         if not self._is_chat:
             return self._stream.response(), b"".join(map(self._event, self._held))
-        head = {key: self._head.get(key) for key in ("id", "object", "created", "model")}
+        head = {key: self._head.get(key) for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
         before, after = ([head | {"choices": [choice]} for choice in choices] for choices in self._stream.complete())
         endings = [chunk for chunk in self._held if chunk.get("choices")]
         # The chunk with the reason may also open a call, and a call must be opened before it is added to.
@@ -92,3 +92,8 @@ class Relay:
     def _event(self, value: Json) -> bytes:
         name = None if self._is_chat else value.get("type")
         return event(value, name if isinstance(name, str) and re.fullmatch(r"[\w.]+", name) else None)
+
+
+def _announces_an_end(value: Json) -> bool:
+    """Of the answer, or of one of its choices."""
+    return value.get("type") == "message_delta" or any(c.get("finish_reason") for c in objects(value.get("choices")))

@@ -6,6 +6,7 @@ import orjson
 
 from mera.core.values import MAX_NESTING, Json, too_deep
 from mera.gateway.errors import RequestError
+from mera.traces.files.json_records import as_python_writes
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _NAMES = {
@@ -27,9 +28,11 @@ _FIELDS: dict[str, tuple[type, ...]] = {
 
 def parse_body(raw: bytes) -> Json:
     try:
-        body = orjson.loads(raw.removeprefix(b"\xef\xbb\xbf"))
+        body: Any = orjson.loads(raw.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:
-        raise RequestError(400, f"The body is not valid JSON: {error.msg}, at character {error.pos}.") from None
+        # JavaScript leaves half an emoji where it cuts a text, and the teacher may take that.
+        if b"NaN" in raw or b"Infinity" in raw or (body := as_python_writes(raw)) is None:
+            raise RequestError(400, f"The body is not valid JSON: {error.msg}, at character {error.pos}.") from None
     if type(body) is not dict:
         raise RequestError(400, "The body must be a JSON object.")
     if too_deep(body, raw):
@@ -47,6 +50,8 @@ def check_chat(body: Json) -> None:
     for field, value in body.items():
         if value is not None and field in _FIELDS:
             require(value, field, *_FIELDS[field])
+    if (count := body.get("n")) is not None and count < 1:
+        refuse("n", "must be at least 1")
     for index, tool in enumerate(body.get("tools") or ()):
         if require(tool, f"tools[{index}]", dict).get("type", "function") == "function":
             function = _check_function(tool, f"tools[{index}]")

@@ -16,6 +16,8 @@ def unsupported(request: Request) -> str | None:
         return "images or audio"
     if any("function" not in tool for tool in request.body.get("tools") or ()):
         return "the provider's own tools"
+    if isinstance(temperature := request.body.get("temperature"), int | float) and not 0 <= temperature <= 2:
+        return "the parameter temperature"
     for field, value in request.body.items():
         if field not in _HARMLESS and value and (field, value) != ("n", 1):
             return f"the parameter {field}"

@@ -13,6 +13,7 @@ from mera.core.values import Json, dumps
 from mera.traces.calls import Call, Feedback, Item, Origin, Rejected, call_of
 from mera.traces.dialects.answers import answer_of
 from mera.traces.files.entry import Entry
+from mera.traces.identity import link_of
 from mera.traces.ingest import rare_collections
 from mera.traces.journal import Segment, segments
 from mera.traces.lake import Lake, Snapshot
@@ -20,6 +21,7 @@ from mera.traces.privacy.finding import Kind
 from mera.traces.reading import Reading
 from mera.traces.rows import RowMaker
 from mera.traces.settings import IngestSettings
+from mera.traces.signatures import Frame
 from mera.traces.sources import Source
 from mera.traces.sql import connect
 from mera.traces.times import parse_time
@@ -49,6 +51,12 @@ def absorb(lake: Lake, journal: Path, price: Price, *, open_too: bool, wait_seco
                     segment.path.unlink()
 
 
+def own_id(request: Json, response: object, time: float) -> str | None:
+    """The id that ingest would give this call."""
+    call = call_of(Origin(SOURCE, parse_time(time)), request, answer_of(response, bare=False))
+    return link_of(call, Frame.of(call.request)).id if isinstance(call, Call) else None
+
+
 def _first_few(waiting: Iterable[Segment]) -> list[Segment]:
     batch, size = [], 0
     for segment in waiting:
@@ -73,7 +81,7 @@ def _written(head: Snapshot, batch: Sequence[Segment], price: Price) -> Snapshot
                 link, row = rows.linked(item)
                 if item.served:
                     # Its own id keeps it apart from a repeat. The alias lets the agent's own record of it be known.
-                    link = replace(link, id=item.served["id"], alias=link.id)
+                    link = replace(link, id=item.served["id"], alias=item.served.get("alias") or link.id)
                 writer.add_call(link, row | _serving(item, row, price), is_distinct=bool(item.served))
             elif isinstance(item, Rejected):
                 writer.add("quarantine", rows.rejected(item))
@@ -94,6 +102,8 @@ def _read(record: Json, reading: Reading) -> Iterable[Item]:
     if facts["cut"]:  # The provider bills for it all the same, so it is a slice even if nothing was said.
         answer.message, answer.error = answer.message or {"role": "assistant", "content": ""}, None
     item = call_of(origin, record["request"], answer)
+    if isinstance(item, Rejected) and item.request and answer.message and not item.failed:  # It was paid for.
+        item = Call(origin, item.request, answer.message, answer.model, answer.usage, item.reason)
     if isinstance(item, Call):
         item.defect, item.served = facts["cut"] or item.defect, facts | {"id": record["id"]}
     return [item]

@@ -1,7 +1,7 @@
 """Responses API calls that send only their new input, and name the call before for the rest."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from mera.core.chat import Request
 from mera.core.slices import Usage
@@ -67,5 +67,7 @@ class Continuations:
             yield Call(**fields | {"origin": origin, "request": Request(fields["request"]), "usage": usage})
 
 
-def _rejected(call: Call, reason: str) -> Rejected:
+def _rejected(call: Call, reason: str) -> Call | Rejected:
+    if call.served:  # Each call through the gateway has its cost on record.
+        return replace(call, defect=reason)
     return Rejected(call.origin, reason, dumps({"request": call.request.body, "output": call.output}))

@@ -26,6 +26,14 @@ from mera.traces.templates import SETTLED_TAPES
 _COLUMNS = (
     "id, tape_id, signature, request, output, input_tokens, output_tokens, cached_tokens, usage_estimated, defect"
 )
+# An agent's own record of a gateway call, with no id to know it by, doesn't say who answered or why.
+_ECHOES = """
+WITH calls AS (SELECT id, "end", timestamp, route FROM _calls JOIN _links USING (id))
+DELETE FROM places WHERE id IN (
+    SELECT c.id FROM (FROM calls WHERE route IS NULL) c SEMI JOIN (FROM calls WHERE route IS NOT NULL) g
+    ON c."end" = g."end" AND coalesce(abs(epoch(c.timestamp - g.timestamp)) < 600, true)
+)
+"""
 _SEARCHED = 20
 """How many times its limit a held-out split is searched for slices that don't repeat training."""
 
@@ -55,6 +63,7 @@ def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
         signatures = {id: Signature.model_validate_json(record) for id, record in records}
         columns = "id, tape_id, split, signature, timestamp, served_by, key_chance"
         db.execute(f"CREATE TABLE places AS SELECT {columns}, {PLACE} AS place FROM _slices")
+        db.execute(_ECHOES)
         retired = _retired(db)
         train = list(_newest_first(db, "train", max_slices["train"], []))
         trained_on = {_request_key(slice) for slice in train}

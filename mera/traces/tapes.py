@@ -30,7 +30,12 @@ class Link:
 
 
 def named_tape(name: str) -> str:
-    return digest(["tape", name])
+    return name[1:] if len(name) == 33 and name[0] == "\0" else digest(["tape", name])
+
+
+def hidden(name: str) -> str:
+    """A name for the same tape that gives nothing away. The real one may be a user's address."""
+    return f"\0{named_tape(name)}"
 
 
 def assign_tapes(stored: Iterable[Link], new: Sequence[Link]) -> None:

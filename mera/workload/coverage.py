@@ -29,7 +29,7 @@ def coverage(workload: Workload, snapshot: Snapshot, champion: Released) -> Cove
     """None before the gateway has seen a call under this champion. The holdout is left out."""
     with connect(snapshot) as db:
         rows = db.execute(
-            "SELECT served_by <> 'teacher', reason FROM _calls WHERE state = ? AND route <> 'holdout' "
+            "SELECT route = 'student', reason FROM _calls WHERE state = ? AND route <> 'holdout' "
             "ORDER BY timestamp DESC LIMIT ?",
             [champion.content_hash, max(_WINDOWS)],
         ).fetchall()

@@ -58,6 +58,25 @@ BENT = {
         ),
         [A],
     ),
+    "empty arguments first": (
+        p.sse([chunk(call("find", "{}", index=0, id="a")), chunk(call(None, A[1], index=0))]),
+        [A],
+    ),
+    "one id for both": (p.sse([chunk(call(*A, index=0, id="a"), call(*B, index=1, id="a"))]), [A, B]),
+    "a reason after each call": (
+        p.sse([chunk(call(*c, index=n, id=c[1]), finish="tool_calls") for n, c in enumerate((A, B))]),
+        [A, B],
+    ),
+    "a filter's chunk last": (
+        p.sse(
+            [
+                chunk(call("find", index=0, id="a"), finish="tool_calls"),
+                {"id": "", "object": "", "choices": [{"index": 0}]},
+            ]
+        ),
+        [("find", "{}")],
+    ),
+    "no object": (p.sse([c | {"object": None} for c in ONE]), [A]),
     "no [DONE]": (p.sse(ONE, ""), [A]),
     "CRLF, comments and no spaces": (
         ": hello\r\n\r\n" + p.sse(ONE).replace("\n", "\r\n").replace("data: ", "data:"),
@@ -85,6 +104,7 @@ def assert_client_and_lake_agree(gateway, choices):
         stored = json.loads(output)
         assert made == [(c["id"], c["type"], *c["function"].values()) for c in stored.get("tool_calls", ())]
         assert all(id and isinstance(json.loads(arguments), dict) for id, _, _, arguments in made)
+        assert len({id for id, *_ in made}) == len(made)
         assert (choice.message.role, choice.message.content or None, defect) == ("assistant", stored["content"], None)
         assert choice.finish_reason
 
@@ -140,6 +160,14 @@ CUT = {
     "an error as the reason": [TEXT, p.sse([chunk(finish="error")])],
     "a lost event": [TEXT, 'data: {"choi\n\n', p.sse([chunk(finish="stop")])],
     "half a call, then [DONE]": [p.sse(ONE[:1])],
+    "a name, then [DONE]": [p.sse([chunk(call("delete_all", "", index=0, id="a"))])],
+    "a second call after a reason": [
+        p.sse([chunk(call(*A, index=0, id="a"), finish="tool_calls"), chunk(call("find", "{", index=1))], ""),
+        ...,
+    ],
+    "an error object": [TEXT, p.sse([{"object": "error", "message": "Overloaded"}])],
+    "an error event": [TEXT, "event: error\n" + p.sse([{"message": "Overloaded"}])],
+    "an error line": [TEXT, 'error: {"code": 500}\n\n', "data: [DONE]\n\n"],
     "nothing": ["data: [DONE]\n\n"],
 }
 
@@ -201,3 +229,16 @@ def test_any_damage_to_a_stream_ends_it_whole_or_in_an_error(data):
     _, response, rest = relayed([p.sse(events if isinstance(events, list) else [events]).encode()])
     assert rest.endswith(b"[DONE]\n\n") != rest.startswith(b'data: {"type":"error"')
     answer_of(response, bare=False)
+
+
+@pytest.mark.parametrize(
+    "delta",
+    [
+        {"tool_calls": [{"index": 0, "id": "a", "type": "custom", "custom": {"name": "sh", "input": "ls"}}]},
+        {"function_call": {"name": "sh", "arguments": "{}"}},
+    ],
+)
+def test_other_kinds_of_call_pass_as_they_are(delta):
+    sent, response, rest = relayed([p.sse([chunk(**delta), chunk(finish="stop")]).encode()])
+    assert json.loads(sent[6:])["choices"][0]["delta"] == delta | {"role": "assistant"}
+    assert (b"tool_calls" in rest, answer_of(response).message["tool_calls"][0]["function"]["name"]) == (False, "sh")

@@ -40,8 +40,18 @@ def test_a_call_goes_to_the_teacher_byte_for_byte_and_becomes_a_slice(gateway, t
 
 
 def test_the_agents_own_log_of_the_call_is_a_duplicate(gateway, tmp_path):
-    gateway.send(ASKED)
-    assert gateway.workload.ingest([str(p.save(tmp_path / "logs", p.log()))]).duplicates == 1
+    asked = ASKED | {"messages": [{"role": "user", "content": f"My key is {KEY}"}]}
+    log = [{"request": body, "response": gateway.send(body).json} for body in (ASKED, asked)]
+    log.append({"request": ASKED, "response": p.CLOSING})
+    assert gateway.workload.ingest([str(p.save(tmp_path / "logs", log))]).duplicates == 2
+    assert sum(map(len, gateway.workload.dataset(gateway.workload.snapshot()).splits.values())) == 2
+
+
+def test_a_call_whose_history_only_the_provider_has_is_a_slice_with_a_defect(gateway, teacher):
+    teacher.script = lambda _: p.responses_response(4)
+    for more in ({"conversation": "c"}, {"previous_response_id": "resp_gone"}):
+        gateway.send(p.responses_request(2) | more, "/v1/responses")
+    assert gateway.sql("SELECT defect LIKE 'the prompt is missing%', cost > 0 FROM slices") == [(True, True)] * 2
 
 
 def test_the_teachers_error_reaches_the_client_with_its_status_and_retry_after(gateway, teacher):
@@ -186,7 +196,7 @@ def test_keys_are_required_replaced_and_never_stored(start, teacher, monkeypatch
         401
     ] * 3
     asked = ASKED | {"messages": [{"role": "user", "content": f"first-of-ours {KEY} {EMAIL}"}]}
-    assert gateway.send(asked, authorization="Bearer second-of-ours").status == 200
+    assert gateway.send(asked, authorization="Bearer second-of-ours", x_mera_tape=EMAIL).status == 200
     assert teacher.seen[0].headers["authorization"] == "Bearer the-teachers-key"
     teacher.script = lambda _: web.Response(status=401, text="the-teachers-key is wrong")
     assert gateway.send(ASKED, "/v1/messages", x_api_key="first-of-ours").text == "[key] is wrong"

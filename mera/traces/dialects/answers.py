@@ -14,9 +14,11 @@ from mera.traces.dialects.streams import CUT_SHORT, assemble, assemble_text, is_
 from mera.traces.dialects.usage import usage_of
 from mera.traces.loose import as_list, as_name, as_object, as_text, at, decoded, first, is_clipped_json, objects
 
+BY_AN_ERROR = "cut off by an error"
 _DEFECTS = {
     **dict.fromkeys(
-        ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"), "cut off at the token limit"
+        ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "model_length"),
+        "cut off at the token limit",
     ),
     **dict.fromkeys(
         (
@@ -31,7 +33,9 @@ _DEFECTS = {
         ),
         "cut off by a content filter",
     ),
-    **dict.fromkeys(("error", "failed", "abort", "malformed_function_call"), "cut off by an error"),
+    **dict.fromkeys(
+        ("error", "failed", "abort", "insufficient_system_resource", "malformed_function_call"), BY_AN_ERROR
+    ),
     **dict.fromkeys((CUT_SHORT, "incomplete", "in_progress", "cancelled", "pause_turn"), "cut off before its end"),
     "refusal": "refused",
 }
@@ -57,7 +61,7 @@ class Answer:
         """Why the message may not be learned."""
         message = self.message or {}
         content = message.get("content")
-        if defect := _DEFECTS["error"] if self.error else _DEFECTS.get(str(self.finish).lower()):
+        if defect := BY_AN_ERROR if self.error else _DEFECTS.get(str(self.finish).lower().partition(":")[0]):
             return defect
         if isinstance(content, list):
             return "holds media or the provider's own tools"

@@ -20,7 +20,7 @@ class EventParser:
         self.damaged = False
         """Whether some event's data was not JSON, so that a piece of the answer may be lost."""
         self._rest = self._data = b""
-        self._lines = 0
+        self._lines, self._is_error = 0, False
 
     def feed(self, piece: bytes) -> Iterator[Any]:
         lines = (self._rest + piece).splitlines(keepends=True)
@@ -42,7 +42,11 @@ class EventParser:
         line = line.removeprefix(b"\xef\xbb\xbf")
         if not line:
             self.damaged |= bool(self._data)
-            self._data = b""
+            self._data, self._is_error = b"", False
+        elif line.startswith(b"event:"):
+            self._is_error = line[6:].strip() == b"error"
+        elif line.startswith(b"error:") or (self._is_error and line.startswith(b"data:") and b'"error"' not in line):
+            yield {"error": {"message": line.partition(b":")[2].strip().decode(errors="replace") or "error"}}
         elif line.startswith((b"data:", b"{")):  # Some servers send an error, or every chunk, as a bare line.
             data = line.removeprefix(b"data:").strip()
             if data == DONE.encode():

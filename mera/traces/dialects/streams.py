@@ -17,8 +17,17 @@ _TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
 @dataclass(slots=True)
 class _Call:
     id: str | None = None
+    given_id: str | None = None
     name: str = ""
     arguments: str = ""
+    said_empty: bool = False
+    """It sent "{}". That is held back, since some providers follow it with the real arguments."""
+    is_function: bool = True
+    """False for a custom tool's call or a legacy `function_call`, which are passed on as they are."""
+
+    @property
+    def has_arguments(self) -> bool:
+        return parse_container(self.arguments) is not None if self.arguments else self.said_empty
 
 
 @dataclass(slots=True)
@@ -29,58 +38,66 @@ class _Choice:
     """The latest call under each of the provider's indexes."""
     finish: str | None = None
 
-    @property
-    def looks_whole(self) -> bool:
-        parsed = (parse_container(call.arguments or "{}") for call in self.calls)
-        return all(call.name for call in self.calls) and None not in parsed
+    def is_whole(self, ended: bool) -> bool:
+        """Some providers never give a reason, and some no [DONE]. With only one of them, no call may be half made."""
+        if self.finish and (ended or self.finish in ("length", "content_filter")):
+            return True
+        made = (
+            c.name and (c.has_arguments or not c.is_function or (self.finish and not c.arguments)) for c in self.calls
+        )
+        return bool(self.finish or ended) and all(made)
 
-    def add_call(self, delta: Json) -> Json:
-        function = as_object(delta.get("function"))
+    def add_call(self, delta: Json, *, is_legacy: bool = False) -> Json:
+        function = as_object(delta.get("function") or delta.get("custom"))
         id, name = as_name(delta.get("id")), as_name(function.get("name")) or ""
-        arguments = as_text(function.get("arguments"))
+        arguments = as_text(function.get("input" if "custom" in delta else "arguments"))
         index = as_name(delta.get("index"))
         place = self.places.get(index) if index or not self.calls else len(self.calls) - 1
         if id and index is None:
-            place = next((i for i, call in enumerate(self.calls) if call.id == id), place)
-        if place is None or self._starts_another(self.calls[place], id, name, arguments):
-            place = len(self.calls)
-            self.calls.append(_Call())
-        self.places[index] = place
-        call = self.calls[place]
-        if arguments == call.arguments and parse_container(arguments) is not None:  # The finished call, sent again.
-            arguments = ""
-        mended: Json = {**delta, "index": place, "type": "function", "function": {"arguments": arguments}}
-        mended.pop("id", None)
-        if call.name or call.id or call.arguments:
-            del mended["type"]
+            place = next((i for i, call in reversed([*enumerate(self.calls)]) if call.given_id == id), place)
+        mended: Json = {key: value for key, value in delta.items() if key not in ("id", "type")}
+        if place is None or _starts_another(self.calls[place], id, name, arguments):
+            place, mended["type"] = len(self.calls), "custom" if "custom" in delta else "function"
+            self.calls.append(_Call(is_function=not (is_legacy or "custom" in delta)))
+        call, mended["index"], self.places[index] = self.calls[place], place, place
         if id and not call.id:
-            call.id = mended["id"] = id
-        if name and name != call.name:
-            mended["function"]["name"] = name
-            call.name += name
+            call.given_id, call.id = id, _new_id() if any(other.id == id for other in self.calls) else id
+            mended["id"] = call.id
+        if call.is_function:
+            if arguments == call.arguments and call.has_arguments:  # The finished call, sent again.
+                arguments = ""
+            elif arguments == "{}" and not call.arguments:
+                arguments, call.said_empty = "", True
+            mended["function"] = {"arguments": arguments} | ({"name": name} if name and name != call.name else {})
+        call.name += name if name != call.name else ""
         call.arguments += arguments
         return mended
-
-    @staticmethod
-    def _starts_another(call: _Call, id: str | None, name: str, arguments: str) -> bool:
-        """Some providers give every call the same index, and some give every fragment a new id."""
-        if not (name and call.name):
-            return False
-        if id and call.id and id != call.id:
-            return name != call.name or parse_container(call.arguments or "{}") is not None
-        if id and name == call.name and arguments == call.arguments:
-            return False
-        return parse_container(call.arguments) is not None and (name != call.name or arguments.startswith("{"))
 
     def message(self) -> Json:
         calls = [{"id": c.id, "function": {"name": c.name or None, "arguments": c.arguments}} for c in self.calls]
         return {"role": "assistant", "tool_calls": calls} | {key: "".join(text) for key, text in self.texts.items()}
 
 
+def _starts_another(call: _Call, id: str | None, name: str, arguments: str) -> bool:
+    """Some providers give every call the same index, and some give every fragment a new id."""
+    if not (name and call.name):
+        return False
+    if id and call.given_id and id != call.given_id:
+        return name != call.name or call.has_arguments or not call.arguments
+    if id and name == call.name and (arguments == call.arguments or not call.arguments):
+        return False
+    return call.has_arguments and (name != call.name or arguments.startswith("{"))
+
+
+def _new_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
+
+
 class Stream:
     """Takes the events of an OpenAI chat, Responses or Anthropic stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, choices: int = 1) -> None:
+        self._expected = choices
         self.error: Any = None
         self._head: Json = {}
         self._choices: dict[int, _Choice] = {}
@@ -93,9 +110,8 @@ class Stream:
     def finished(self) -> bool:
         if self.error or not self._is_chat:
             return self._is_whole and not self.error
-        choices = self._choices.values()
-        # Some providers never give a reason. Then only [DONE] shows the end, unless a call is plainly half made.
-        return bool(choices) and all(c.finish or (self.ended and c.looks_whole) for c in choices)
+        enough = len(self._choices) >= (1 if self.ended else self._expected)
+        return enough and all(choice.is_whole(self.ended) for choice in self._choices.values())
 
     def add(self, event: Any) -> None:
         """A chat chunk is mended in place, so that a client can join its pieces by index."""
@@ -103,7 +119,7 @@ class Stream:
             self.ended = True
         elif not isinstance(event, dict):
             return
-        elif event.get("error") or event.get("type") == "error":
+        elif event.get("error") or "error" in (event.get("type"), event.get("object")):
             self.error = event.get("error") or event
         elif isinstance(kind := event.get("type"), str) and "choices" not in event:
             self._is_chat &= kind == "ping" or not is_event(event)
@@ -116,8 +132,16 @@ class Stream:
             self._head |= {key: chunk[key] for key in ("id", "model", "created") if chunk.get(key)}
         if usage := chunk.get("usage") or at(chunk, "x_groq", "usage"):
             self._head["usage"] = usage
-        for given in objects(chunk.get("choices")):
+        if "choices" in chunk:
+            chunk["choices"] = objects(chunk["choices"])
+        for given in chunk.get("choices", ()):
             index, delta = as_count(given.get("index")), as_object(given.get("delta"))
+            if "delta" not in given and index not in self._choices:
+                delta = as_object(given.pop("message", None))
+            if given.get("finish_reason") == "null":
+                given["finish_reason"] = None
+            if delta or given.get("finish_reason"):
+                chunk["object"] = "chat.completion.chunk"
             given["index"], given["delta"], given["finish_reason"] = index, delta, given.get("finish_reason") or None
             if index not in self._choices:
                 delta["role"] = "assistant"
@@ -132,9 +156,10 @@ class Stream:
             if calls := delta.get("tool_calls"):
                 delta["tool_calls"] = [choice.add_call(call) for call in objects(calls)]
             elif function := delta.get("function_call"):
-                choice.add_call({"function": function})
-            choice.finish = as_name(given.get("finish_reason")) or choice.finish
-            if choice.finish in ("error", "abort"):
+                choice.add_call({"function": function}, is_legacy=True)
+            goes_on = delta.get("content") or delta.get("tool_calls")  # So an earlier reason was not the end.
+            choice.finish = as_name(given.get("finish_reason")) or (None if goes_on else choice.finish)
+            if choice.finish in ("error", "abort") or given.get("error"):
                 self.error = given.get("error") or f"the provider ended the answer with “{choice.finish}”"
 
     def _choice(self, index: int) -> _Choice:
@@ -174,9 +199,9 @@ class Stream:
         before, after = [], []
         for index, choice in sorted(self._choices.items()):
             for place, call in enumerate(choice.calls):
-                id = {} if call.id else {"id": f"call_{uuid.uuid4().hex[:24]}"}
+                id = {} if call.id else {"id": _new_id()}
                 arguments = "" if call.arguments.strip() or choice.finish == "length" else "{}"
-                if id or arguments:
+                if (id or arguments) and call.is_function:
                     call.id, call.arguments = call.id or id["id"], call.arguments + arguments
                     delta = {"index": place, "function": {"arguments": arguments}} | id
                     before.append({"index": index, "delta": {"tool_calls": [delta]}, "finish_reason": None})

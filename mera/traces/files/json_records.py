@@ -160,7 +160,7 @@ def parse(source: Source, line: int, raw: bytes) -> Entry:
     try:
         value = orjson.loads(raw)
     except orjson.JSONDecodeError as error:
-        if (value := _as_python_writes(raw)) is None:
+        if (value := as_python_writes(raw)) is None:
             entry.problem = _TOO_DEEP if "depth" in error.msg else f"not valid JSON ({error.msg})"
             return entry
     if too_deep(value, raw):
@@ -170,7 +170,7 @@ def parse(source: Source, line: int, raw: bytes) -> Entry:
     return entry
 
 
-def _as_python_writes(raw: bytes) -> object:
+def as_python_writes(raw: bytes) -> object:
     """Python's `json` writes NaN and Infinity, and half of an emoji that a clipped text ended in."""
     if not re.search(rb"NaN|Infinity|\\u[dD][89a-fA-F]", raw):
         return None
