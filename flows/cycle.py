@@ -1,28 +1,61 @@
-"""The adaptation cycle."""
+"""The adaptation cycle, by hand and on a schedule."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from prefect import flow
+from prefect import flow, get_run_logger
+from prefect.client.schemas.objects import State
+from prefect.states import Completed
 
+from mera.core import progress
 from mera.gate.report import Report
 from mera.tasks.gate import replay_gate
-from mera.tasks.ingest import ingest_traces
+from mera.tasks.ingest import ingest_paths, ingest_sources, plan_cycle, plan_if_due
 from mera.tasks.register import register_candidate
+from mera.tasks.release import offer_candidate
 from mera.tasks.router import fit_router
 from mera.tasks.skills import update_skillbook
 from mera.tasks.train import train_adapter
-from mera.workload.folder import Workload
+from mera.workload.folder import BusyError, Workload
+from mera.workload.plan import Plan, TooLittleTrafficError
 
 
 @flow(name="mera-cycle", persist_result=False)
 def adaptation_cycle(folder: Path, paths: Sequence[str] = ()) -> tuple[int, Report]:
-    """In this order the adapter sees the current skills, and the router sees the current student."""
+    """Ingest the paths, then train, gate and register a candidate."""
     workload = Workload.open(folder)
     with workload.lock("cycle", wait=False):
-        plan = ingest_traces(workload, paths)
+        ingest_paths(workload, paths)
+        return _adapt(plan_cycle(workload))
+
+
+@flow(name="mera-scheduled-cycle", persist_result=False)
+def scheduled_cycle(folder: Path) -> State[None]:
+    """Pull the sources, and run a cycle if enough is new and none is running."""
+    workload = Workload.open(folder)
+    try:
+        with workload.lock("cycle", wait=False), progress.watching(_log_finished):
+            ingest_sources(workload)
+            if isinstance(plan := plan_if_due(workload), str):
+                return Completed(name="Skipped", message=plan)
+            version, report = _adapt(plan)
+    except (BusyError, TooLittleTrafficError) as reason:
+        return Completed(name="Skipped", message=str(reason))
+    return Completed(message=f"Version {version}: {report.verdict}. {report.reason}")
+
+
+def _adapt(plan: Plan) -> tuple[int, Report]:
+    """In this order the adapter sees the current skills, and the router sees the current student."""
+    with plan.underway():
         skillbook = update_skillbook(plan)
         trained = train_adapter(plan, skillbook)
         routing = fit_router(plan, trained)
         report = replay_gate(plan, trained, routing)
-        return register_candidate(plan, report), report
+        version = register_candidate(plan, report)
+        offer_candidate(plan.workload, version)
+    return version, report
+
+
+def _log_finished(stage: str, done: float, detail: str) -> None:
+    if done >= 1:
+        get_run_logger().info("%s: %s", stage, detail or "done")

@@ -1,26 +1,28 @@
 """Stage 5: the joint replay gate."""
 
-from pathlib import Path
-
-from mera.core.errors import BrokenStateError
 from mera.gate.candidate import Contender, judge
 from mera.gate.looks import alpha_of
 from mera.gate.report import GateEvidence, Report, break_even_calls, notes_on, score
 from mera.routing.calibrate import Routing
-from mera.runtime.state import adapter_of, open_state, save_state
+from mera.runtime.state import save_state
 from mera.tasks.stage import stage
 from mera.tasks.train import Trained
 from mera.workload.plan import Plan
+from mera.workload.releasing import Releases
 
 
-@stage()  # Never retried: a second try would be a second look at the gate tapes.
+@stage()
 def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
+    return plan.cycle.once("gate", Report, lambda: _judge(plan, trained, routing))
+
+
+def _judge(plan: Plan, trained: Trained, routing: Routing) -> Report:
     workload, settings, prices = plan.workload, plan.workload.settings.gate, plan.workload.settings.prices
-    registry = workload.registry()
-    parent = registry.aliases()["champion"]
-    champion = _contender(workload.states / registry.version(str(parent)).content_hash) if parent else None
+    Releases(workload).sync(may_replay=False)  # So that an alias just moved in MLflow counts.
+    live = workload.live.read().champion
+    champion = Contender.stored(workload.states / live.content_hash) if live else None
     if routing.points:  # With none, nothing can be admitted, so the look is free.
-        workload.ledger.record(plan.look)
+        workload.ledger.record(plan.look, plan.cycle.id)
     judged = judge(trained.contender, routing, champion, plan.look, plan.data.splits["report"], settings, prices)
     scores = score(judged.report_outcomes, prices)
     content_hash = save_state(judged.state, trained.adapter, workload.states).name
@@ -31,7 +33,7 @@ def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
         reason=judged.decision.reason,
         content_hash=content_hash,
         snapshot=plan.data.snapshot,
-        parent=parent,
+        parent=live.version if live else None,
         break_even_calls=break_even_calls(scores, trained.facts, prices),
         prices=prices,
         gate=GateEvidence(
@@ -44,11 +46,3 @@ def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
         training=trained.facts,
         notes=notes_on(scores, plan.data, trained.facts, prices),
     )
-
-
-def _contender(folder: Path) -> Contender | None:
-    try:
-        state = open_state(folder)
-    except BrokenStateError:
-        return None
-    return Contender(state, lambda: state.load_model(adapter_of(folder)))

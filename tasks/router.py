@@ -9,4 +9,5 @@ from mera.workload.plan import Plan
 
 @stage(retries=1)
 def fit_router(plan: Plan, trained: Trained) -> Routing:
-    return calibrate(trained.contender, plan.data.splits["calibrate"], plan.workload.settings.gate)
+    slices, settings = plan.data.splits["calibrate"], plan.workload.settings.gate
+    return plan.cycle.once("router", Routing, lambda: calibrate(trained.contender, slices, settings))

@@ -10,6 +10,10 @@ from mera.workload.plan import Plan
 
 @stage()
 def update_skillbook(plan: Plan) -> SkillBook:
+    return plan.cycle.once("SkillBook", SkillBook, lambda: _write(plan))
+
+
+def _write(plan: Plan) -> SkillBook:
     progress.report("Writing the SkillBook", 0)
     tokenizer = ChatTokenizer(plan.base.folder())
     book = build_skillbook(plan.train, plan.data, plan.workload.settings.skills, tokenizer.count)

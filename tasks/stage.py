@@ -13,7 +13,7 @@ R = TypeVar("R")
 
 
 def stage(*, retries: int = 0) -> Callable[[Callable[P, R]], Task[P, R]]:
-    """Results stay in memory: Prefect would store them as pickles."""
+    """Prefect keeps no result, since it would store pickles. A stage that can be resumed uses `plan.cycle.once`."""
     return lambda function: Task(
         function,
         retries=retries,

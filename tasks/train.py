@@ -9,10 +9,12 @@ from ray import tune
 
 from mera.core import progress
 from mera.core.errors import MeraError
+from mera.core.stored import Record, atomic
 from mera.core.values import Json
 from mera.gate.candidate import Contender
 from mera.gate.evidence import judged_skills
 from mera.gate.report import TrainingFacts
+from mera.models.adapters import hash_adapter
 from mera.models.network import backend_name
 from mera.models.tokens import ChatTokenizer
 from mera.runtime.state import State
@@ -20,9 +22,9 @@ from mera.skills.book import SkillBook
 from mera.tasks.cluster import live_nodes, ray_cluster, trial_resources
 from mera.tasks.stage import stage
 from mera.tasks.trial import run_trial
+from mera.train.checkpoint import Checkpoint, Training
 from mera.train.examples import select_examples
-from mera.train.sft import Training
-from mera.workload.plan import Plan
+from mera.workload.plan import Plan, needing_traffic
 
 _STAGE = "Training the adapter"
 
@@ -40,21 +42,33 @@ class Trained:
         return Contender(self.state, lambda: self.state.load_model(self.adapter))
 
 
+class _Result(Record, frozen=True):
+    state: State
+    facts: TrainingFacts
+
+
 @stage()
 def train_adapter(plan: Plan, book: SkillBook) -> Trained:
+    result = plan.cycle.once("adapter", _Result, lambda: _train(plan, book))
+    return Trained(result.state, plan.cycle.adapter, result.facts)
+
+
+def _train(plan: Plan, book: SkillBook) -> _Result:
     workload, settings = plan.workload, plan.workload.settings
     tokenizer = ChatTokenizer(plan.base.folder())
     limits = settings.student.limits(tokenizer.context_tokens)
     selection = select_examples(plan.train, book, tokenizer, limits)
-    selection.require_answers()
-    served = judged_skills(book, plan.look)
+    with needing_traffic():
+        selection.require_answers()
+        served = judged_skills(book, plan.look)
 
     progress.report(_STAGE, 0, "starting Ray")
     scratch = workload.store / "training"
     shutil.rmtree(scratch, ignore_errors=True)  # The last cycle's adapter is in its state by now.
     with ray_cluster(settings.services.ray_address, scratch / "ray"):
         resources = trial_resources(live_nodes())
-        trial = tune.with_parameters(run_trial, base=plan.base, examples=selection.examples)
+        resume = Checkpoint(plan.cycle.checkpoint)
+        trial = tune.with_parameters(run_trial, base=plan.base, examples=selection.examples, resume=resume)
         result = tune.Tuner(
             tune.with_resources(trial, resources),
             param_space=settings.train.model_dump(),
@@ -87,7 +101,14 @@ def train_adapter(plan: Plan, book: SkillBook) -> Trained:
         seconds=done.seconds,
         loss=done.loss,
     )
-    return Trained(state, Path(result.checkpoint.path), facts)
+    _keep(Path(result.checkpoint.path), plan.cycle.adapter)
+    return _Result(state=state, facts=facts)
+
+
+def _keep(adapter: Path, folder: Path) -> None:
+    for name in hash_adapter(adapter):
+        with atomic(folder / name) as temporary:
+            shutil.copyfile(adapter / name, temporary)
 
 
 class _Progress(tune.Callback):

@@ -37,6 +37,7 @@ def plan_look(slices: Sequence[Slice], earlier: Mapping[str, int], budget: float
 
 class _Entry(Document, frozen=True):
     tapes: tuple[str, ...]
+    number: int = 1
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,18 @@ class Ledger:
     def counts(self) -> Counter[str]:
         return Counter(tape for path in self.folder.glob("*.json") for tape in _Entry.load(path).tapes)
 
-    def record(self, look: Look) -> None:
-        """Call before replaying, so that killing a gate that is going badly saves nothing."""
+    def record(self, look: Look, name: str | None = None) -> None:
+        """Call before replaying, so that killing a gate that is going badly saves nothing.
+
+        A name stands for one candidate on one set of slices. Recording it again spends no more.
+        """
         tapes = tuple(sorted({slice.tape_id for slice in look.slices}))
-        _Entry(tapes=tapes).save(self.folder / f"{uuid.uuid4().hex}.json")
+        _Entry(tapes=tapes, number=look.number).save(self.folder / f"{name or uuid.uuid4().hex}.json")
+
+    def recall(self, name: str, slices: Sequence[Slice]) -> Look | None:
+        """The look at these slices that was recorded under the name."""
+        if not (path := self.folder / f"{name}.json").exists():
+            return None
+        entry = _Entry.load(path)
+        tapes = set(entry.tapes)
+        return Look(entry.number, [slice for slice in slices if slice.tape_id in tapes])

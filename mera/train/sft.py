@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 
-from mera.core.stored import Record
 from mera.models.network import backend_name, load_base, read_probe, supports_trees
 from mera.models.probe import Probe, probe_prompts
 from mera.models.tokens import ChatTokenizer
+from mera.train.checkpoint import Checkpoint, Training
 from mera.train.packing import Example, packed_loss, plain_loss, rows_of, shuffled_steps
 from mera.train.settings import TrainSettings
 
@@ -23,29 +23,18 @@ _WARM_UP = 0.03
 _SAVE_SECONDS = 2.0
 
 
-class Training(Record, frozen=True):
-    """How far training has got."""
-
-    done: float
-    steps: int
-    examples: int
-    loss: float
-    """Per answer token, averaged over recent steps."""
-    seconds: float
-    backend: str
-    packed: bool
-    probe: Probe | None = None
-    """Set once training has ended."""
-
-
 def train_adapter(
     base: Path,
     examples: Sequence[Example],
     settings: TrainSettings,
     output: Path,
     on_step: Callable[[Training], None] = lambda _: None,
+    checkpoint: Checkpoint | None = None,
 ) -> Training:
-    """Write a PEFT adapter to `output`. At least one step is taken, however little time there is."""
+    """Write a PEFT adapter to `output`. At least one step is taken, however little time there is.
+
+    Training goes on from `checkpoint`, which must come from the same base, examples and settings.
+    """
     started = time.monotonic()
     torch.manual_seed(settings.seed)
     network = load_base(base)
@@ -63,11 +52,13 @@ def train_adapter(
     rng = random.Random(settings.seed)
     steps = [step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)]
 
+    before = checkpoint.restore(weights, optimizer) if checkpoint else None
+    before = before or Training(done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=packed)
+    started -= before.seconds
     deadline = started + settings.max_minutes * 60 - _SAVE_SECONDS
-    first_step = time.monotonic()
-    done = recent_loss = longest = 0.0
-    seen = 0
-    for count, step in enumerate(steps, 1):
+    first_step = saved = time.monotonic()
+    done, recent_loss, seen, longest = before.done, before.loss, before.examples, 0.0
+    for count, step in enumerate(steps[before.steps :], before.steps + 1):
         step_started = time.monotonic()
         # The schedule follows whichever runs out first, the examples or the time.
         warmth = min(1.0, max(done / _WARM_UP, count / 20))
@@ -81,7 +72,8 @@ def train_adapter(
 
         now = time.monotonic()
         seen, longest = seen + len(step), max(longest, now - step_started)
-        done = min(1.0, max(count / len(steps), (now - first_step) / max(deadline - first_step, 1e-9)))
+        by_clock = before.done + (1 - before.done) * (now - first_step) / max(deadline - first_step, 1e-9)
+        done = min(1.0, max(count / len(steps), by_clock))
         state = Training(
             done=done,
             steps=count,
@@ -92,8 +84,11 @@ def train_adapter(
             packed=packed,
         )
         on_step(state)
-        if now + longest > deadline:
+        if now + longest > deadline or count == len(steps):
             break
+        if checkpoint and now - saved >= settings.checkpoint_seconds:
+            checkpoint.save(weights, optimizer, state)
+            saved = now
     model.save_pretrained(output, save_embedding_layers=False)
     return state.model_copy(update={"probe": Probe(prompts=prompts, bare=bare, adapted=read_probe(model, prompts))})
 

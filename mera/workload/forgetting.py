@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from mera.core.errors import InputError
 from mera.traces.forget import Selection, forget
 from mera.workload.folder import Workload
+from mera.workload.unfinished import discard_unfinished
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ def forget_in(workload: Workload, selection: Selection, *, dry_run: bool) -> For
             )
         states = _trained_on(workload, found.slice_ids)  # First: with MLflow down, the list would be lost for good.
         if not dry_run:
+            discard_unfinished(workload)  # Its exemplars and its adapter may hold the calls.
             found = forget(workload.lake, selection)
     return Forgetting(len(found.slice_ids), found.tapes, found.quarantined, found.feedback, states, dry_run)
 

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def test_progress_has_our_stages_and_no_library_noise(world):
 def test_the_services_are_real_stay_on_loopback_and_are_stopped(world):
     commands = " ".join(world.first.processes.values())
     assert "raylet" in commands
-    assert "prefect.server" in commands
+    assert "mera.flows.server" in commands
     assert "dashboard.py" not in commands  # It would probe the clouds' metadata addresses.
     addresses = [ipaddress.ip_address(address.removeprefix("::ffff:")) for address in world.first.addresses]
     assert addresses
@@ -147,16 +148,38 @@ def test_a_trial_asks_for_what_one_node_has(nodes, wanted):
     assert trial_resources(nodes) == wanted
 
 
-def test_a_cycle_that_is_stopped_in_training_leaves_nothing_running_and_spends_no_look(world, tmp_path):
+def test_a_cycle_that_is_stopped_or_killed_in_training_leaves_nothing_running_and_resumes(world, tmp_path):
+    from mera.train.checkpoint import Checkpoint
+
     for name in ("mera.toml", "rules.py", "log.jsonl"):
         shutil.copy(world.folder / name, tmp_path)
-    command = [sys.executable, "-m", "mera", "-C", tmp_path, "cycle", "log.jsonl"]
-    endless = os.environ | {"MERA_TRAIN__MAX_MINUTES": "5", "MERA_TRAIN__EPOCHS": "1000"}
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=endless) as process:
-        assert any(line.startswith("Training the adapter") and "left" in line for line in process.stderr)
-        children = process.children(recursive=True)
-        process.terminate()
-        assert process.communicate(timeout=90)[1].endswith("Stopped.\n")
-    assert process.returncode == 130
-    assert [p.cmdline() for p in psutil.wait_procs(children, timeout=20)[1] if p.status() != "zombie"] == []
+    arguments = ["-C", tmp_path, "cycle", "log.jsonl"]
+    settings = {"MAX_MINUTES": "0.4", "EPOCHS": "1000", "CHECKPOINT_SECONDS": "1"}
+    endless = os.environ | {f"MERA_TRAIN__{key}": value for key, value in settings.items()}
+    checkpoint = Checkpoint(tmp_path / ".mera" / "cycle" / "checkpoint.safetensors")
+
+    def end_with(number, when):
+        command = [sys.executable, "-m", "mera", *arguments]
+        with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=endless) as process:
+            while not ((now := checkpoint.position()) and when(now)):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.1)
+            children = process.children(recursive=True)
+            process.send_signal(number)
+            said = process.communicate(timeout=90)[1]
+        assert [p.cmdline() for p in psutil.wait_procs(children, timeout=30)[1] if p.status() != "zombie"] == []
+        return process.returncode, said, now
+
+    code, said, _ = end_with(signal.SIGTERM, lambda now: now.done > 0.2)
+    assert (code, said.endswith("Stopped.\n")) == (130, True)
     assert not (tmp_path / ".mera" / "looks").exists()
+    stopped, (snapshot,) = checkpoint.position(), (tmp_path / ".mera" / "lake" / "snapshots").iterdir()
+    mera_json("-C", tmp_path, "ingest", write_log(tmp_path / "since.jsonl", traffic(range(900, 910))))
+
+    _, said, first_saved = end_with(signal.SIGKILL, lambda now: now != stopped)
+    assert "finished stages: SkillBook" in said
+    assert first_saved.steps > stopped.steps
+
+    report = mera_json(*arguments, env=endless)["report"]
+    assert (report["snapshot"], report["gate"]["look"]) == (snapshot.stem, 1)
+    assert not checkpoint.path.parent.exists()

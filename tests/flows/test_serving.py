@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.running import free_port
 from mera.workload.folder import Workload
-from mera.workload.following import Follower
+from mera.workload.releasing import Releases
 from tests.flows.conftest import SYSTEM, traffic
 from tests.gateway.rig import command
 from tests.helpers import mera_json
@@ -52,7 +52,7 @@ def test_it_routes_as_replay_did_follows_the_alias_and_outlasts_mlflow(world, fo
         assert mera_json("-C", folder, "status")["warnings"] == []
         registry.set_alias("champion", None)
         until(gateway, "teacher")
-        registry.set_alias("champion", 1)
+        mera_json("-C", folder, "promote", 1, "--force", "--reason", "Removing the alias was a rollback.")
         until(gateway, "student")
         for edited in traffic(range(30), SYSTEM.replace("50", "60")):
             assert gateway.send(edited["request"]).by == "teacher"
@@ -67,13 +67,14 @@ def test_it_routes_as_replay_did_follows_the_alias_and_outlasts_mlflow(world, fo
 def test_a_version_is_fetched_from_mlflow_and_one_that_was_not_admitted_is_never_followed(world, folder):
     workload = Workload.open(folder)
     shutil.rmtree(workload.states)
-    workload.live.path.unlink()
-    Follower(workload).sync()
+    for name in ("live.json", "mirror.json", "history.jsonl"):
+        (workload.store / name).unlink()
+    Releases(workload).sync()
     assert [path.name for path in workload.states.iterdir()] == [world.first.result["report"]["content_hash"]]
     workload.registry().set_alias("champion", 2)
-    with pytest.raises(Exception, match="not admitted"):
-        Follower(workload).sync()
-    assert workload.live.read().champion.version == 1
+    Releases(workload).sync()
+    assert "not admitted" in workload.live.history()[-1].reason
+    assert workload.live.read().champion.version == workload.registry().aliases()["champion"] == 1
 
 
 def test_with_llama_server_it_replays_first_and_needs_no_torch(world, folder, teacher, tiny, tmp_path):

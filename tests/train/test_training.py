@@ -104,3 +104,26 @@ def test_training_ends_within_its_minutes_with_the_schedule_run_down(select, tin
     assert 50 < done.seconds <= 60
     assert done.done > 0.95
     assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_training_that_is_killed_and_resumed_equals_one_that_ran_through(select, tiny, tmp_path):
+    from mera.models.adapters import WEIGHTS
+    from mera.train.checkpoint import Checkpoint
+    from mera.train.settings import TrainSettings
+    from mera.train.sft import train_adapter
+
+    def kill(now):
+        if now.steps == 5:
+            raise KeyboardInterrupt
+
+    checkpoint, rest = Checkpoint(tmp_path / "checkpoint"), []
+    checkpoint.path.write_text("damaged, and so passed over")
+    job = tiny("llama"), select(list(generate(60)))[0].examples, TrainSettings(epochs=2, checkpoint_seconds=0)
+    whole = train_adapter(*job, tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        train_adapter(*job, tmp_path / "resumed", kill, checkpoint)
+    before = checkpoint.position()
+    resumed = train_adapter(*job, tmp_path / "resumed", rest.append, checkpoint)
+    assert (rest[0].steps, resumed.examples, resumed.loss) == (5, whole.examples, whole.loss)
+    assert rest[0].seconds > before.seconds
+    assert (tmp_path / "resumed" / WEIGHTS).read_bytes() == (tmp_path / "whole" / WEIGHTS).read_bytes()

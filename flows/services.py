@@ -1,0 +1,81 @@
+"""Point Prefect and Ray at a workload. Both read their settings when they are imported, so do this first."""
+
+import atexit
+import os
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+
+from mera.core.errors import MeraError, brief
+from mera.workload.folder import Workload
+
+_START_SECONDS = 180
+
+
+class Services:
+    """Making one sets the environment and reserves the embedded server's port. It starts nothing."""
+
+    def __init__(self, workload: Workload, port: int = 0) -> None:
+        settings = workload.settings.services
+        self._server: subprocess.Popen[bytes] | None = None
+        self._listener = None if settings.prefect_api_url else _listen(port)
+        self._port = self._listener.getsockname()[1] if self._listener else 0
+        self.api_url = settings.prefect_api_url or f"http://127.0.0.1:{self._port}/api"
+        self._home = workload.store / "prefect"
+        # An address left in the shell for other work must not receive this workload's runs.
+        os.environ.pop("PREFECT_PROFILE", None)
+        os.environ.update(PREFECT_HOME=str(self._home), PREFECT_API_URL=self.api_url)
+        if not settings.ray_address:
+            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On every system, this keeps Ray on loopback.
+        os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
+        os.environ["TUNE_DISABLE_SIGINT_HANDLER"] = "1"  # Tune would swallow the first Ctrl-C.
+        # Prefect sends its last logs as the process exits. Registered before it is imported, this runs after that.
+        atexit.register(self._stop)
+
+    def start(self, *, scheduler: bool) -> None:
+        """Start the embedded server, unless a server is configured."""
+        if self._listener is None:
+            return
+        self._home.mkdir(exist_ok=True)
+        with self._listener as listener:
+            arguments = [str(listener.fileno()), *(["--scheduler"] if scheduler else [])]
+            # The API has no login and decides what the runner executes, so no web page may call it.
+            closed = {"PREFECT_UI_ENABLED": "0", "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self.api_url}
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-m", "mera.flows.server", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=sys.stderr.fileno(),
+                env=os.environ | closed,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,  # It outlasts a Ctrl-C, to record how the runs ended.
+            )
+
+    def wait(self) -> None:
+        """Until Prefect answers."""
+        from prefect import get_client
+
+        if self._server:
+            try:
+                with closing(HTTPConnection("127.0.0.1", self._port, timeout=_START_SECONDS)) as connection:
+                    connection.request("GET", "/api/health")
+                    connection.getresponse()
+            except (OSError, HTTPException) as error:
+                raise MeraError(
+                    f"Prefect's server did not start: {brief(error)}. If its history is damaged, delete {self._home}."
+                ) from error
+        with get_client(sync_client=True) as client:
+            if failure := client.api_healthcheck():
+                raise MeraError(f"Prefect can't be reached: {brief(failure)}. Check services.prefect_api_url.")
+
+    def _stop(self) -> None:
+        if self._server:
+            self._server.communicate()
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise MeraError(f"Can't listen on port {port}: {os.strerror(error.errno or 0)}. Change --port.") from error

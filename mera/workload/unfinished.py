@@ -1,0 +1,81 @@
+"""What a cycle has done so far, kept so that the next one can take it up."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self, TypeVar
+
+from mera.core.errors import MeraError
+from mera.core.stored import Document, Record
+from mera.core.values import Json
+from mera.traces.lake import Manifest
+from mera.workload.folder import Workload
+
+R = TypeVar("R", bound=Record)
+_KEPT_SECONDS = 7 * 24 * 3600
+"""The gate's claim is about recent traffic, and a cycle that can never finish must not block the rest."""
+
+
+class _Progress(Document, frozen=True):
+    id: str
+    key: str
+    """A digest of everything that decides the stages' results."""
+    manifest: Manifest
+    started: float
+    stages: dict[str, Json] = {}  # noqa: RUF012
+
+
+class Unfinished:
+    """Only the holder of the cycle's lock may change it."""
+
+    def __init__(self, workload: Workload, progress: _Progress) -> None:
+        self.folder = _folder(workload)
+        self.id, self.key, self.manifest = progress.id, progress.key, progress.manifest
+        self._progress = progress
+
+    @classmethod
+    def find(cls, workload: Workload) -> Self | None:
+        try:
+            progress = _Progress.load(_folder(workload) / "progress.json")
+        except MeraError:  # There is none, or it is damaged. Either way the work can be done again.
+            return None
+        return cls(workload, progress) if time.time() - progress.started < _KEPT_SECONDS else None
+
+    @classmethod
+    def draft(cls, workload: Workload, key: str, manifest: Manifest) -> Self:
+        return cls(workload, _Progress(id=uuid.uuid4().hex, key=key, manifest=manifest, started=time.time()))
+
+    @property
+    def stages(self) -> list[str]:
+        return list(self._progress.stages)
+
+    @property
+    def adapter(self) -> Path:
+        return self.folder / "adapter"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "checkpoint.safetensors"
+
+    def once(self, stage: str, kind: type[R], run: Callable[[], R]) -> R:
+        """The stage's kept result, or else that of running it."""
+        if stage not in self._progress.stages:
+            stages = self._progress.stages | {stage: run().model_dump(mode="json")}
+            self._progress = self._progress.model_copy(update={"stages": stages})
+            self.save()
+        return kind.model_validate(self._progress.stages[stage])
+
+    def save(self) -> None:
+        self._progress.save(self.folder / "progress.json")
+
+
+def discard_unfinished(workload: Workload) -> None:
+    if (folder := _folder(workload)).exists():
+        (folder / "progress.json").unlink(missing_ok=True)  # First, so that half a folder is never resumed.
+        shutil.rmtree(folder)
+
+
+def _folder(workload: Workload) -> Path:
+    return workload.store / "cycle"
