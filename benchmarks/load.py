@@ -19,7 +19,7 @@ from mera.demo.traffic import generate
 
 KEY = "sk-benchmark-1234"
 CHUNKS = 20
-_LENGTH = re.compile(rb"(?i)content-length: *(\d+)")
+_LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
 _HEAD = {"id": "chatcmpl-@", "created": 1, "model": "teacher"}
 _USAGE = {"prompt_tokens": 900, "completion_tokens": CHUNKS, "total_tokens": 900 + CHUNKS}
 _numbers = count()

@@ -19,9 +19,15 @@ def settings():
     return "\n".join(["| Setting | Default | Meaning |", "|---|---|---|", *rows])
 
 
+def every_command(group, prefix=""):
+    for name, command in group.commands.items():
+        is_group = isinstance(command, click.Group)
+        yield from every_command(command, f"{name} ") if is_group else [(prefix + name, command)]
+
+
 def commands():
     sections = []
-    for name, command in mera.commands.items():
+    for name, command in every_command(mera):
         context = click.Context(command, info_name=f"mera {name}")
         usage = " ".join(piece for piece in command.collect_usage_pieces(context) if piece != "[OPTIONS]")
         options = (param.get_help_record(context) for param in command.params if param.name != "json")

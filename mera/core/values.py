@@ -9,6 +9,7 @@ import orjson
 
 Json = dict[str, Any]
 MAX_NESTING = 100
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"{["))
 
 
 def dumps(value: Any) -> str:
@@ -30,7 +31,7 @@ def too_deep(value: Any, text: str | bytes) -> bool:
     """`text` spells the value. Most have too few brackets to need the walk."""
     if len(text) <= 2 * MAX_NESTING or not isinstance(value, dict | list):
         return False
-    brackets = text.count("{") + text.count("[") if isinstance(text, str) else text.count(b"{") + text.count(b"[")
+    brackets = text.count("{") + text.count("[") if isinstance(text, str) else len(text.translate(None, _NOT_BRACKETS))
     level = [value] if brackets > MAX_NESTING else []
     for _ in range(MAX_NESTING):
         if not level:

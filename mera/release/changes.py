@@ -55,6 +55,12 @@ def rollback(live: Live, *, to_teacher: bool = False, version: int | None = None
     return Change("rollback", gone[0].version if gone else None, f"Rolled back {taken}. {now}", fields)
 
 
+def withdrawal(live: Live, alias: str) -> Change:
+    """Unlike a rollback, it holds nothing against the version."""
+    fields = {"champion": None, "previous": live.champion} if alias == "champion" else {"canary": None}
+    return Change("withdraw", live.aliases[alias], f"Version {live.aliases[alias]} is no longer the {alias}.", fields)
+
+
 def refusal(alias: str, version: int | None) -> Change:
     return Change("refuse", version, f"The alias `{alias}` was moved to version {version}, and has been put back.", {})
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from mera.core.stored import Document
 from mera.core.values import Json
 
-Action = Literal["promote", "canary", "step", "rollback", "refuse"]
+Action = Literal["promote", "canary", "step", "rollback", "withdraw", "refuse"]
 
 
 class Event(Document, frozen=True):

@@ -85,9 +85,8 @@ class LiveRecord:
 
         def if_unchanged(live: Live) -> Change:
             if live.revision != seen.revision:
-                raise ConflictError(
-                    f"What is live changed meanwhile: {live.event.text if live.event else 'it was reset.'} Look at `mera status`."
-                )
+                what = live.event.text if live.event else "It was reset."
+                raise ConflictError(f"What is live changed meanwhile. {what} Look at `mera status`.")
             return change
 
         return self.update(if_unchanged, who, reason, evidence)

@@ -1,4 +1,4 @@
-"""MLflow's aliases and stage tags, kept as a copy of the live record. A difference that we did not make is a request."""
+"""MLflow's aliases and stage tags, a copy of the live record. A difference that we did not make is a request."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

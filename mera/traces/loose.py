@@ -55,10 +55,12 @@ def as_text(value: Any) -> str:
 
 
 def as_count(value: Any) -> int:
+    if type(value) is int:
+        return value if 0 < value < 2**31 else 0
     if isinstance(value, str):
         value = value.strip().removesuffix(".0")
         return int(value) if value.isdecimal() and len(value) < 10 else 0
-    return int(value) if type(value) in (int, float) and 0 < value < 2**31 else 0
+    return int(value) if type(value) is float and 0 < value < 2**31 else 0
 
 
 def at(value: Any, *path: str) -> Any:

@@ -72,7 +72,9 @@ SCHEMAS = {
 
 
 def table_of(rows: Sequence[Json], table: str) -> pa.Table:
-    return pa.Table.from_struct_array(pa.array(rows, pa.struct(SCHEMAS[table])))
+    schema, present = SCHEMAS[table], set[str]().union(*rows)
+    columns = {f.name: pa.array([row.get(f.name) for row in rows], f.type) for f in schema if f.name in present}
+    return conformed(pa.table(columns), table) if rows else schema.empty_table()
 
 
 def conformed(piece: pa.Table, table: str) -> pa.Table:

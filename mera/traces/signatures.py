@@ -63,7 +63,11 @@ class Prompt(NamedTuple):
     @classmethod
     def of(cls, request: Request, redacted: Collection[Kind] = (), frame: Frame | None = None) -> "Prompt":
         """The hashes are the same for a live request as for its record, in which those kinds have stand-ins."""
-        opening = next((text_of(m) for m in request.messages if m["role"] == "user"), "")
+        opening = ""
+        for message in request.messages:
+            if message["role"] == "user":
+                opening = text_of(message)
+                break
         frame = frame or Frame.of(request, redacted)
         return cls(frame.id, request.instructions, _line_hashes(masked(opening, redacted) if redacted else opening))
 

@@ -44,7 +44,7 @@ _OPENING_LINES = 20
 
 @dataclass
 class _Skimmed:
-    links: list[list[Any]]
+    links: list[tuple[Any, ...]]
     calls: pa.Table
     left: list[int]
     redacted: set[Kind]
@@ -130,7 +130,8 @@ def _skim(name: str, date_order: Any, block: list[Line]) -> _Skimmed:
                 link, row = maker.linked(call)
         if link:
             # A call's parent is the end of the one before. Sent as one object, the name takes its memory once.
-            links.append([names.setdefault(field, field) for field in fields_of(link)])
+            fields = fields_of(link)
+            links.append(tuple(map(names.setdefault, fields, fields)))
             rows.append(row)
         else:
             left.append(index)

@@ -46,6 +46,8 @@ def parse_time(value: Any, *, day_first: bool = False) -> datetime | None:
     """A written date and time, or seconds to nanoseconds since 1970. A time with no zone is taken as UTC."""
     if value is None or isinstance(value, bool):
         return None
+    if type(value) is int and 0 <= value < 10**11:
+        return datetime.fromtimestamp(value, UTC)
     try:
         if isinstance(value, str) and _COMPACT.fullmatch(value):
             value = f"{value[:8]}T{value[8:] or '00'}"

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from mera.core.errors import BrokenStateError, InputError
 from mera.core.values import Json
-from mera.gate.candidate import Contender, replay_contender
 from mera.gate.cost import cost_ratio
 from mera.gate.decide import baseline_cost
 from mera.gate.report import Report
@@ -39,15 +38,15 @@ def require_fit(workload: Workload, registry: "Registry", version: "Version", li
 
 
 def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
+    from mera.gate.candidate import Contender, replay_contender  # Slow to import, and a rollback must be quick.
+
     assert live.champion
     rival, prices = live.champion.version, workload.settings.prices
     settings = Report.load(workload.report_path(version.report_id)).gate.settings
     slices = slices_by_id(workload.lake.head(), workload.lineage.judged_on(version.content_hash))
     candidate = Contender.stored(workload.states / version.content_hash)
     if not slices or candidate is None:
-        raise InputError(
-            f"Version {version.number} was never compared with version {rival}, and its slices are gone. {_FORCE}"
-        )
+        raise InputError(f"Version {version.number} has no slices left to replay beside version {rival}. {_FORCE}")
     grade = candidate.state.verifiers.grade()
     own = replay_contender(candidate, grade, slices, f"Replaying version {version.number}")
     if own is None:

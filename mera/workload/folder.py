@@ -184,10 +184,10 @@ class Workload:
         )
 
     @contextmanager
-    def lock(self, name: str, *, wait: bool = True) -> Iterator[None]:
-        """Held against other processes. The system frees it when its holder dies."""
+    def lock(self, name: str, *, wait: bool | float = True) -> Iterator[None]:
+        """Held against other processes. `wait` may be in seconds. The system frees it when its holder dies."""
         try:
-            held = FileLock(self.store / f"{name}.lock", blocking=wait).acquire()
+            held = FileLock(self.store / f"{name}.lock", timeout=-1 if wait is True else wait).acquire()
         except Timeout:
             raise BusyError(f"Another {name} is running in {self.root}. Wait for it to end.") from None
         with held:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mera.release.registry import Registry, Version
 
 AUTOMATIC, _IN_MLFLOW = "mera", "someone in MLflow"
+_TURN_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Releases:
         """Act on aliases that were moved in MLflow, and copy the record back to it."""
         if self._workload.has_registry:
             try:
-                with self._workload.lock("release", wait=False):
+                with self._workload.lock("release", wait=_TURN_SECONDS):
                     self._sync(may_replay)
             except BusyError:
                 return  # Its holder does this when it has finished.
@@ -114,18 +115,18 @@ class Releases:
             live, reason = self._record.read(), f"The alias `{alias}` was {'moved' if number else 'removed'}."
             try:
                 if number is None:
-                    if (gone := live.aliases[alias]) and (change := changes.rollback(live, version=gone)):
-                        everything = changes.rollback(live, to_teacher=True) if alias == "champion" else None
-                        self._record.swap(live, everything or change, _IN_MLFLOW, reason)
+                    self._record.swap(live, changes.withdrawal(live, alias), _IN_MLFLOW, reason)
                     continue
                 version = self._registry.version(str(number))
                 if is_stale(version, live) and not may_replay:
                     return
                 (self._promote if alias == "champion" else self._start)(version, live, _IN_MLFLOW, reason, False)
             except (MeraError, ImportError) as error:
-                refusal = changes.refusal(alias, number)
-                self._record.update(lambda _, refusal=refusal: refusal, _IN_MLFLOW, str(error))  # type: ignore[misc]
+                self._refuse(changes.refusal(alias, number), str(error))
         mirror.copy(self._record.read())
+
+    def _refuse(self, refusal: Change, reason: str) -> None:
+        self._record.update(lambda _: refusal, _IN_MLFLOW, reason)
 
     def _release(
         self, act: Callable[["Version", Live, str, str, bool], Outcome], name: str, who: str, reason: str, force: bool
@@ -133,12 +134,16 @@ class Releases:
         if force and not reason.strip():
             raise InputError("--force overrides the gate, so it needs --reason TEXT.")
         before = self._record.read()
-        with self._workload.lock("release"):
-            self._sync()
-            live = self._record.read()
-            if live.rollback and live.rollback != before.rollback:
-                raise ConflictError(f"A rollback came first: {live.rollback.text} Look at `mera status`.")
-            outcome = act(self._registry.version(name), live, who, reason, force)
+        try:
+            with self._workload.lock("release"):
+                self._sync()
+                live = self._record.read()
+                if live.rollback and live.rollback != before.rollback:
+                    raise ConflictError(f"A rollback came first: {live.rollback.text} Look at `mera status`.")
+                outcome = act(self._registry.version(name), live, who, reason, force)
+        except Exception:
+            self.catch_up()  # A rollback that overtook this one could not.
+            raise
         return Outcome(outcome.live, outcome.text, outcome.changed, self.catch_up())
 
     def _promote(self, version: "Version", live: Live, who: str, reason: str, force: bool) -> Outcome:

@@ -10,7 +10,7 @@ from mera.traces.loose import as_count, as_object, first
 def usage_of(value: Any) -> Usage | None:
     if not (counts := as_object(value)):
         return None
-    received = _count(counts, "completion_tokens", "output_tokens", "outputTokens")
+    received = as_count(counts.get("completion_tokens")) or _count(counts, "output_tokens", "outputTokens")
     if sent := as_count(counts.get("prompt_tokens")):
         cached = as_count(as_object(counts.get("prompt_tokens_details")).get("cached_tokens"))
         return counted(sent, received, cached or _count(counts, "prompt_cache_hit_tokens", "cache_read_input_tokens"))

@@ -1,0 +1,172 @@
+"""A canary behind the gateway, from shadow to its end."""
+
+import time
+from itertools import count
+
+import pytest
+
+from mera.gateway.students import Serving
+from mera.runtime.state import open_state
+from mera.workload.releasing import Releases
+from mera.workload.watching import act_on
+from tests.gateway.rig import in_process
+from tests.helpers import TOOLS, ScriptedModel, calls, record, request
+from tests.release.versions import model_of
+
+pytestmark = pytest.mark.slow
+QUICK = {"mode": "automatic", "shadow_audits": 5, "step_audits": 5, "step_minutes": 0, "steps": (0.25, 0.5, 1)}
+QUICK |= {"canary_audit_share": 1, "audit_share": 1, "max_audits_per_hour": 1e6}
+
+
+def order_in(body):
+    return body["messages"][-1]["content"].split()[-1].rstrip("?")
+
+
+def answer(order):
+    return record(request(), calls("find_order", order_id=order))["response"]
+
+
+class Live:
+    def __init__(self, gateway, loop, model=None):
+        self.gateway, self.loop, self.workload, self.numbers = gateway, loop, gateway.workload, count(5000)
+        self.model, self.releases = model, Releases(gateway.workload)
+
+    def send(self, n, tape=None):
+        students = self.gateway.services.students
+        students.poll()
+        for released in filter(None, [students.live.champion, students.live.canary and students.live.canary.released]):
+            state = open_state(self.workload.states / released.content_hash)
+            students.loaded[released] = Serving(
+                released, state, self.model or model_of(state), self.workload.settings.gateway
+            )
+        replies = []
+        for index in range(n):
+            body = request(f"Where is A{2 * next(self.numbers)}?", tools=TOOLS).body
+            replies.append(self.gateway.send(body, **{"x_mera_tape": tape(index)} if tape else {}))
+            self.loop.run(self.gateway.services.auditor.close(30))
+        return replies
+
+    def look(self):
+        self.gateway.services.recorder.rotate()
+        return act_on(self.workload, self.workload.snapshot("never"))
+
+    def until_it_ends(self):
+        for _ in range(30):
+            self.send(40)
+            self.look()
+            if not self.workload.live.read().canary:
+                break
+        return self.workload.live.history()
+
+
+@pytest.fixture
+def start(workload, loop, teacher, request):
+    teacher.script = lambda body: answer(order_in(body))
+
+    def started(model=None, **release):
+        context = in_process(loop, workload.root, teacher.url, gateway={"holdout": 0}, release=QUICK | release)
+        gateway = context.__enter__()
+        request.addfinalizer(lambda: context.__exit__(None, None, None))
+        return Live(gateway, loop, model)
+
+    return started
+
+
+def test_a_good_canary_goes_from_shadow_through_each_share_to_champion(start):
+    live = start()
+    live.releases.start_canary("2")
+    assert "holds. It has 0 of the 5 audits" in live.look()
+    assert {reply.by for reply in live.send(10)} == {"teacher"}
+    assert live.gateway.sql("SELECT in_shadow, wrong, count(*), min(cost) > 0 FROM audits GROUP BY ALL") == [
+        (True, False, 10, True)
+    ]
+    history = live.until_it_ends()
+    assert [event.action for event in history] == ["canary", "step", "step", "step", "promote"]
+    assert (history[-1].who, history[-1].evidence["audits"] > 30, live.workload.live.read().aliases["champion"]) == (
+        "mera",
+        True,
+        2,
+    )
+
+
+def test_in_manual_mode_a_proven_canary_waits_for_a_person(start):
+    live = start(mode="manual", shadow_audits=0, steps=(1,))
+    live.releases.start_canary("2")
+    live.send(80)
+    assert "It waits for `mera promote 2`" in live.look()
+
+
+def test_a_tape_keeps_its_side_and_stays_with_the_canary_as_it_grows(start):
+    live = start(shadow_audits=0)
+    live.releases.promote("1")
+    live.releases.start_canary("2")
+
+    def canarys():
+        return {n for n, reply in enumerate(live.send(100, str)) if reply.json["model"] == "mera-student-v2"}
+
+    quarter, again = canarys(), canarys()
+    live.look()
+    half = canarys()
+    assert (quarter == again, quarter < half, 12 < len(quarter) < 38, 35 < len(half) < 65) == (True,) * 4
+
+
+def test_a_canary_that_the_teacher_contradicts_is_rolled_back(start, teacher):
+    live = start()
+    live.releases.start_canary("2")
+    teacher.script = lambda body: answer("A0" if order_in(body).endswith(("0", "2")) else order_in(body))
+    ending = live.until_it_ends()[-1]
+    assert (ending.action, "clearly outside the margin" in ending.reason) == ("rollback", True)
+
+
+def test_a_teacher_that_disagrees_with_itself_is_not_held_against_the_canary(start, teacher):
+    live, asked = start(), count()
+    live.releases.start_canary("2")
+    teacher.script = lambda body: answer(f"A{next(asked)}" if order_in(body).endswith(("0", "2")) else order_in(body))
+    ending = live.until_it_ends()[-1]
+    assert (ending.action, ending.evidence["wrong"] > 0.25 * ending.evidence["audits"]) == ("promote", True)
+
+
+def broken(_):
+    raise RuntimeError
+
+
+@pytest.mark.parametrize(
+    ("script", "settings", "reason"),
+    [
+        (broken, {}, "fails or times out"),
+        (lambda _: "", {}, "falls back"),
+        (lambda _: time.sleep(0.003) or "", {"slow_seconds": 0.001}, "is slow"),
+    ],
+    ids=range(3),
+)
+def test_errors_fallbacks_and_latency_count_against_it(start, script, settings, reason):
+    live = start(ScriptedModel(script), shadow_audits=0, steps=(1,), **settings)
+    live.releases.start_canary("2")
+    assert reason in live.until_it_ends()[-1].reason
+
+
+@pytest.mark.parametrize("only_the_canarys", [True, False])
+def test_bad_feedback_counts_only_where_the_other_tapes_do_better(start, only_the_canarys):
+    live = start(shadow_audits=0, steps=(0.5,), mode="manual")
+    live.releases.start_canary("2")
+    for reply in live.send(80):
+        score = int(only_the_canarys and reply.by == "teacher")
+        live.gateway.send({"call_id": reply.headers["x-mera-call-id"], "score": score}, "/v1/feedback")
+    assert ("more bad feedback" in live.look()) == only_the_canarys
+
+
+def test_audits_go_on_after_promotion_and_catch_drift_despite_a_good_past(start, teacher):
+    live = start()
+    live.releases.promote("2")
+    live.send(300)
+    assert "holds" in live.look()
+    teacher.script = lambda _: answer("A0")
+    live.send(25)
+    assert "Rolled back version 2" in live.look()
+    assert {reply.by for reply in live.send(3)} == {"teacher"}
+
+
+def test_audits_stay_within_their_budget(start, teacher):
+    live = start(max_audits_per_hour=30)
+    live.releases.promote("2")
+    assert ({reply.by for reply in live.send(20)}, len(teacher.seen)) == ({"student"}, 2 * 3)
