@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from scipy.special import betaincinv
-
 _MAX_SLICES = 10**7
 
 
@@ -53,6 +51,8 @@ class Drop:
         return (self.losses - self.wins) / self.slices if self.slices else 0.0
 
     def upper(self, alpha: float) -> float:
+        from scipy.special import betaincinv  # Every command loads this module, and few need a third of a second more.
+
         if not self.slices:
             return 1.0
         n, losses, wins = (count / self.inflation for count in (self.slices, self.losses, self.wins))

@@ -32,7 +32,10 @@ def require_fit(workload: Workload, registry: "Registry", version: "Version", li
         raise InputError(f"Version {version.number} was rolled back; `mera history` says why. {_FORCE}")
     folder = workload.states / version.content_hash
     registry.fetch(version, folder, workload.report_path(version.report_id))
-    open_state(folder).verifiers.check()
+    state = open_state(folder)
+    state.verifiers.check()
+    if state.base.local:  # A Hub model is pinned by its commit, and a gateway with a remote student never fetches it.
+        state.base.folder()
     evidence: Json = {"verdict": version.verdict, "gate": version.reason, "forced": force}
     return evidence | (_replayed(workload, version, live) if is_stale(version, live) and not force else {})
 
@@ -57,6 +60,7 @@ def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
     if not settings.is_saving(cost, baseline):
         raise InputError(
             f"Version {version.number} was admitted before version {rival} became the champion. Replayed beside it, it "
-            f"costs {cost:.3f} of the teacher against {baseline:.3f}, short of a {settings.min_saving:.0%} saving. {_FORCE}"
+            f"costs {cost:.3f} of the teacher against {baseline:.3f}, short of a {settings.min_saving:.0%} saving. "
+            f"{_FORCE}"
         )
     return {"replayed_against": rival, "cost_ratio": cost, "baseline_cost_ratio": baseline}
