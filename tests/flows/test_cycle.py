@@ -167,19 +167,22 @@ def test_a_cycle_that_is_stopped_or_killed_in_training_leaves_nothing_running_an
             children = process.children(recursive=True)
             process.send_signal(number)
             said = process.communicate(timeout=90)[1]
-        assert [p.cmdline() for p in psutil.wait_procs(children, timeout=30)[1] if p.status() != "zombie"] == []
-        return process.returncode, said, now
+        return process.returncode, said, now, children
 
-    code, said, _ = end_with(signal.SIGTERM, lambda now: now.done > 0.2)
-    assert (code, said.endswith("Stopped.\n")) == (130, True)
+    def left_after(seconds, children):
+        return [p.name() for p in psutil.wait_procs(children, timeout=seconds)[1] if p.status() != "zombie"]
+
+    code, said, _, children = end_with(signal.SIGTERM, lambda now: now.done > 0.2)
+    assert (code, said.endswith("Stopped.\n"), left_after(20, children)) == (130, True, [])
     assert not (tmp_path / ".mera" / "looks").exists()
     stopped, (snapshot,) = checkpoint.position(), (tmp_path / ".mera" / "lake" / "snapshots").iterdir()
     mera_json("-C", tmp_path, "ingest", write_log(tmp_path / "since.jsonl", traffic(range(900, 910))))
 
-    _, said, first_saved = end_with(signal.SIGKILL, lambda now: now != stopped)
+    _, said, first_saved, orphans = end_with(signal.SIGKILL, lambda now: now != stopped)
     assert "finished stages: SkillBook" in said
     assert first_saved.steps > stopped.steps
 
     report = mera_json(*arguments, env=endless)["report"]
     assert (report["snapshot"], report["gate"]["look"]) == (snapshot.stem, 1)
     assert not checkpoint.path.parent.exists()
+    assert left_after(70, orphans) == []  # Two of Ray's agents try for a minute to report the death.
