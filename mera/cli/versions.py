@@ -1,6 +1,5 @@
 """Commands that inspect registered versions."""
 
-
 import click
 
 from mera.cli.session import Session, command

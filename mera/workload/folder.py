@@ -187,7 +187,7 @@ class Workload:
     def lock(self, name: str, *, wait: bool | float = True) -> Iterator[None]:
         """Held against other processes. `wait` may be in seconds. The system frees it when its holder dies."""
         try:
-            held = FileLock(self.store / f"{name}.lock", timeout=-1 if wait is True else wait).acquire()
+            held = FileLock(self.store / f"{name}.lock", timeout=-1 if wait is True else float(wait)).acquire()
         except Timeout:
             raise BusyError(f"Another {name} is running in {self.root}. Wait for it to end.") from None
         with held:

@@ -56,7 +56,7 @@ class GatewaySettings(Record, frozen=True):
 
 class ServiceSettings(Record, frozen=True):
     mlflow_uri: str | None = Field(None, description="A tracking server. Unset: SQLite in the workload's folder.")
-    prefect_api_url: str | None = Field(None, description="A Prefect server. Unset: one runs for each cycle.")
+    prefect_api_url: str | None = Field(None, description="A Prefect server. Unset: mera runs its own.")
     ray_address: str | None = Field(None, description="A Ray cluster that shares this folder. Unset: a local Ray.")
 
 
