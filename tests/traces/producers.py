@@ -121,6 +121,7 @@ def responses_response(turn):
         "content": [{"type": "output_text", "text": CLOSING}],
     }
     usage = {"input_tokens": sent, "output_tokens": received, "input_tokens_details": {"cached_tokens": cached}}
+    usage["total_tokens"] = sent + received
     head = {"id": f"resp_{response_id(turn)[9:]}", "object": "response", "status": "completed", "model": MODEL}
     output = [{"type": "reasoning", "id": "rs_1", "summary": []}, call if turn == 2 else text]
     return head | {"output": output, "usage": usage}
