@@ -53,7 +53,7 @@ def ingest(path: Path, lines: int) -> Measured:
     """The whole command, its start included, into an empty workload."""
     with tempfile.TemporaryDirectory() as workload:
         run_mera("init", workload)
-        done = run_mera("-C", workload, "ingest", path, every_seconds=0.1)
+        done = run_mera("-C", workload, "ingest", path, every_seconds=0.5)  # Reading memory takes a core's time too.
     if (done.result["slices"], done.result["quarantined"]) != (lines, 0):
         raise SystemExit(f"Expected {lines} slices, but got {done.result}.")
     return done

@@ -20,6 +20,7 @@ from mera.traces.privacy.finding import Kind
 from mera.traces.schemas import SCHEMAS, conformed
 
 _SMALL_BYTES, _MOST_SMALL = 2**20, 16
+_REPEATING = ("model", "served_by", "prompt_id", "frame", "instructions", "split", "route", "reason", "state")
 _GROUP_BYTES = 32 * 2**20
 _GRACE_SECONDS = 3600
 """How long a file that no manifest lists is kept, for a reader that is still using it."""
@@ -82,9 +83,9 @@ def read_parquet(path: Path, table: str) -> Iterator[pa.Table]:
 def write_parquet(path: Path, table: str, pieces: Iterable[pa.Table]) -> int:
     """Returns the number of rows."""
     rows = 0
-    # Trying a dictionary or statistics on the long texts takes longer than writing them.
-    short = [name for name in SCHEMAS[table].names if name not in ("request", "output", "text")]
-    options = {"compression": "zstd", "use_dictionary": short, "write_statistics": ["timestamp", "position"]}
+    # Trying a dictionary or statistics on hashes and long texts takes longer than writing them.
+    repeating = [name for name in SCHEMAS[table].names if name in _REPEATING]
+    options = {"compression": "zstd", "use_dictionary": repeating, "write_statistics": ["timestamp", "position"]}
     with atomic(path) as temporary, pq.ParquetWriter(temporary, SCHEMAS[table], **options) as writer:
         for piece in filter(len, pieces):
             writer.write_table(piece)

@@ -35,7 +35,7 @@ from mera.traces.writer import Writer
 
 START_AFTER_BYTES = 16 * 2**20
 """Below this, starting the workers takes longer than they save."""
-BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2 * 2**20
 _MOST_WORKERS = 3
 """More would wait on the one process that collects their work."""
 _OPENING_LINES = 20

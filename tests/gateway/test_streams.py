@@ -109,6 +109,7 @@ def assert_client_and_lake_agree(gateway, choices):
         assert choice.finish_reason
 
 
+@pytest.mark.slow
 def test_bent_streams_give_valid_calls_to_the_client_and_the_lake(gateway, teacher):
     choices = []
     for name, (text, expected) in BENT.items():
@@ -119,6 +120,7 @@ def test_bent_streams_give_valid_calls_to_the_client_and_the_lake(gateway, teach
 
 
 @pytest.mark.skipif(not SAMPLES.exists(), reason="the public samples are not in ../shared/data/traces")
+@pytest.mark.slow
 def test_the_public_streams_give_valid_calls_to_the_client_and_the_lake(gateway, teacher):
     cassettes = (yaml.safe_load(path.read_text()) for path in sorted(SAMPLES.glob("sse/*.yaml")))
     texts = [one["response"]["body"]["string"] for cassette in cassettes for one in cassette["interactions"]]
@@ -172,6 +174,7 @@ CUT = {
 }
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_cut_short_is_never_passed_off_as_finished(gateway, teacher):
     for name, pieces in CUT.items():
         teacher.script = lambda _, pieces=pieces: pieces
@@ -184,6 +187,7 @@ def test_a_stream_that_is_cut_short_is_never_passed_off_as_finished(gateway, tea
     ]
 
 
+@pytest.mark.slow
 def test_nor_is_one_of_anthropics_or_of_responses(gateway, teacher):
     teacher.script = lambda _: [p.sse(p.anthropic_events(4)[:-1], "")]
     with pytest.raises(anthropic.APIError, match="ended before"):

@@ -12,6 +12,7 @@ from mera.workload.coverage import coverage
 from tests.helpers import TOOLS, ScriptedModel, Traces, calls, order_log, record, request, state_of
 from tests.traces import producers as p
 
+pytestmark = pytest.mark.slow
 SHAPE = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "object", "required": ["urgent"]}}}
 
 

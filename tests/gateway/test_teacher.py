@@ -19,6 +19,7 @@ from tests.traces import producers as p
 from tests.traces.test_formats import damaged
 from tests.traces.test_privacy import EMAIL, KEY, everything_stored
 
+pytestmark = pytest.mark.slow
 ASKED = p.chat_request(4)
 
 

@@ -35,6 +35,7 @@ def test_the_same_words_on_another_occasion_are_another_call(traces):
     assert traces.add([*same, record(request("bye"), "ok", id="a")]).slices == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [
@@ -239,6 +240,7 @@ def test_a_named_format_is_the_only_one_tried(traces):
         traces.add_file(path, format="xml")
 
 
+@pytest.mark.slow
 def test_many_small_ingests_are_compacted_and_a_pinned_snapshot_still_reads(traces):
     traces.add(order_log(1))
     traces.lake.pin(pinned := traces.lake.head())

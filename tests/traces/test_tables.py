@@ -26,6 +26,7 @@ def dated(first, second):
     return CLEAN.replace(ROWS[0]["Time"], first).replace(ROWS[1]["Time"], second).encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [
