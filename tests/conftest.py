@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,18 @@ for name in [name for name in os.environ if name.startswith("MERA_")]:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _forget_plugins(tmp_path_factory):
+    """Opening a workload puts its folder on the path, and a module of that name must not outlive the test."""
+    path, modules = list(sys.path), set(sys.modules)
+    yield
+    scratch = str(tmp_path_factory.getbasetemp())
+    sys.path[:] = [entry for entry in sys.path if entry in path or not entry.startswith(scratch)]
+    for name in set(sys.modules) - modules:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(scratch):
+            del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

@@ -100,8 +100,8 @@ def same_length(request, reply, key):
 def rules(tmp_path, monkeypatch):
     (tmp_path / "rules.py").write_text(RULES)
     monkeypatch.syspath_prepend(tmp_path)
-    yield tmp_path / "rules.py"
-    sys.modules.pop("rules", None)
+    monkeypatch.delitem(sys.modules, "rules", raising=False)
+    return tmp_path / "rules.py"
 
 
 @pytest.mark.parametrize(
