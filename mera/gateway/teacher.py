@@ -12,7 +12,7 @@ from yarl import URL
 
 from mera.core.errors import InputError
 from mera.gateway.errors import RequestError
-from mera.workload.settings import TeacherSettings
+from mera.models.teacher_settings import TeacherSettings
 
 MAX_ANSWER_BYTES = 64 * 2**20
 _PER_HOP = "connection keep-alive te trailer transfer-encoding upgrade content-length content-encoding"

@@ -46,17 +46,23 @@ def load_base(folder: Path) -> Any:
 
 
 def merge_adapter(model: Any, folder: Path) -> Any:
+    return attach_adapter(model, folder).merge_and_unload().eval()
+
+
+def attach_adapter(model: Any, folder: Path) -> Any:
     """PEFT only warns when an adapter's weights don't match, and then runs the bare model. This refuses."""
     try:
         weights = load_file(folder / WEIGHTS)
-        adapted: Any = get_peft_model(model, LoraConfig.from_pretrained(str(folder)))
+        config = LoraConfig.from_pretrained(str(folder))
+        config.inference_mode = False
+        adapted: Any = get_peft_model(model, config)
         expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         if unmatched := expected.keys() ^ weights.keys():
             raise ValueError(f"{len(unmatched)} tensors have no counterpart, such as {min(unmatched)}")
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise ValueError("some are not finite numbers")
         set_peft_model_state_dict(adapted, weights)
-        return adapted.merge_and_unload().eval()
+        return adapted.eval()
     except Exception as error:
         raise BrokenStateError(f"The adapter's weights don't load: {brief(error)}.") from error
 

@@ -1,8 +1,10 @@
 """How a state answers. Replay and serving both run this, and differ only in their teacher."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 from mera.core.chat import Reply, Request
@@ -36,6 +38,8 @@ class Attempt:
     confidence: float | None = None
     verdicts: Json = field(default_factory=dict)
     """On the model's answer, whether or not it was served."""
+    draft: Reply | None = None
+    """That answer, if it was finished and readable. Only the report's baselines look at it."""
 
 
 class Answerer(Protocol):
@@ -81,24 +85,27 @@ class Student:
             return Attempt("student", reason=FAILED, usage=usage, signature=signature)
 
         usage = Usage(completion.input_tokens, completion.output_tokens)
-        outcome = self._checked(request, skill, chat, completion)
+        draft = read_answer(request, completion.text) if completion.finished else None
+        checking = partial(self._checked, request, skill, chat, completion, draft)
+        outcome = await asyncio.to_thread(checking) if state.verifiers.slow else checking()
         trusted = point.trusts(completion.confidence)
         verdicts = {
             "checks": "fail" if isinstance(outcome, str) else "pass",
             "confidence": "pass" if trusted else "fail",
             "log_probability": completion.confidence,
         }
-        attempt = Attempt("student", usage=usage, signature=signature, verdicts=verdicts)
+        attempt = Attempt("student", usage=usage, signature=signature, verdicts=verdicts, draft=draft)
         if isinstance(outcome, str) or not trusted:
             return replace(attempt, reason=outcome if isinstance(outcome, str) else NOT_CONFIDENT)
         return replace(attempt, reply=outcome, confidence=completion.confidence)
 
-    def _checked(self, request: Request, skill: Skill, chat: Chat, completion: Completion) -> Reply | str:
+    def _checked(
+        self, request: Request, skill: Skill, chat: Chat, completion: Completion, reply: Reply | None
+    ) -> Reply | str:
         """The reply, or why it may not be served."""
         limit = request.body.get("max_completion_tokens") or request.body.get("max_tokens")
         if not completion.finished or (isinstance(limit, int) and completion.output_tokens - 1 > limit):
             return "answer too long"
-        reply = read_answer(request, completion.text)
         if reply is None:
             return "answer unreadable"
         if not (reply.tool_calls or reply.content.strip()) or (is_free_text(reply) and not skill.free_text):

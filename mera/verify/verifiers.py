@@ -32,6 +32,11 @@ class Verifiers(Record, frozen=True):
             grades=tuple(pin_plugin(name, ("request", "reply", "key")) for name in settings.grades),
         )
 
+    @property
+    def slow(self) -> bool:
+        """Whether a verifier may wait on a process or a server, and so must not run on an event loop."""
+        return False
+
     def check(self) -> Check:
         checks: Sequence[Check] = [schema_check, *(plugin.load() for plugin in self.checks)]
 

@@ -17,6 +17,7 @@ from mera.gate.cost import Prices
 from mera.gate.decide import GateSettings
 from mera.models.remote import RemoteSettings
 from mera.models.student import StudentSettings
+from mera.models.teacher_settings import TeacherSettings
 from mera.release.settings import ReleaseSettings
 from mera.routing.router import RoutingSettings
 from mera.skills.book import SkillSettings
@@ -26,21 +27,10 @@ from mera.train.settings import TrainSettings
 from mera.verify.verifiers import VerifySettings
 from mera.workload.schedule import ScheduleSettings
 
-_URL = r"^https?://[^\s/]+"
-
 
 class WorkloadSettings(Record, frozen=True):
     name: str = Field("workload", pattern=r"^[\w.-]{1,100}$", description="Of the registered model in MLflow.")
     format_version: Literal[1] = Field(1, description="Of this file.")
-
-
-class TeacherSettings(Record, frozen=True):
-    base_url: str | None = Field(None, pattern=_URL, description="Where your agent sends its calls now, with the /v1.")
-    model: str | None = Field(None, description="Listed by `/v1/models` if the teacher lists none.")
-    api_key_env: str = Field("OPENAI_API_KEY", description="The variable that holds its key.")
-    anthropic_base_url: str | None = Field(None, pattern=_URL, description="For `/v1/messages`. Unset: `base_url`.")
-    anthropic_api_key_env: str = Field("ANTHROPIC_API_KEY", description="Used only with `anthropic_base_url`.")
-    timeout_seconds: float = Field(600, gt=0, description="The longest that it may be silent.")
 
 
 class GatewaySettings(Record, frozen=True):

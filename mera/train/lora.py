@@ -1,0 +1,51 @@
+"""A student with an adapter that is being trained."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+
+from mera.models.network import attach_adapter, load_base, read_probe, supports_trees
+from mera.models.probe import Probe, probe_prompts
+from mera.models.tokens import ChatTokenizer
+
+# LoRA+: B starts at zero and has further to go than A, and the adapter learns sooner when B moves faster.
+_SPEEDS = {"lora_A": 1, "lora_B": 10}
+
+
+class Learner:
+    """`start` is the folder of an adapter to go on from, or the rank of a new one."""
+
+    def __init__(self, base: Path, start: Path | int, seed: int) -> None:
+        torch.manual_seed(seed)
+        network = load_base(base)
+        self.tokenizer = ChatTokenizer(base)
+        self.packed = supports_trees(network)
+        self._prompts = probe_prompts(self.tokenizer)
+        self._bare = read_probe(network, self._prompts)
+        self.model: Any  # Left in eval mode: dropout would make shared prefixes differ.
+        if isinstance(start, Path):
+            self.model = attach_adapter(network, start)
+        else:
+            self.model = get_peft_model(network, LoraConfig(r=start, lora_alpha=2 * start, target_modules="all-linear"))
+        self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        groups = [
+            {"params": [weight for name, weight in self.weights.items() if f".{matrix}." in name], "speed": speed}
+            for matrix, speed in _SPEEDS.items()
+        ]
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+
+    def step(self, learning_rate: float) -> bool:
+        """Apply and clear the gradients. False where they were not finite, and so changed nothing."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate * group["speed"]
+        if finite := bool(torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0).isfinite()):
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return finite
+
+    def save(self, output: Path) -> Probe:
+        """Write a PEFT adapter. The probe lets whoever loads it see that it answers as it did here."""
+        self.model.save_pretrained(output, save_embedding_layers=False)
+        return Probe(prompts=self._prompts, bare=self._bare, adapted=read_probe(self.model, self._prompts))
