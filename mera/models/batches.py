@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from mera.models.decoding import decode_plain, likeliest, plain_steps
+from mera.models.decoding import Choose, decode_plain, likeliest, plain_steps
 from mera.models.network import supports_trees
 from mera.models.prefixes import ROOT, Prefixes, SlotCache
 from mera.models.protocol import Decoded
@@ -46,8 +46,9 @@ class Batch(Protocol):
 class RowBatch:
     """One call at a time, with no prefix cache."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, choose: Choose = likeliest) -> None:
         self._network = network
+        self._choose = choose
         self._steps: dict[Call, Iterator[None]] = {}
 
     @property
@@ -56,7 +57,7 @@ class RowBatch:
 
     def step(self, waiting: Waiting) -> None:
         if not self._steps and (call := waiting()):
-            self._steps[call] = plain_steps(self._network, call.prompt, call.answer)
+            self._steps[call] = plain_steps(self._network, call.prompt, call.answer, self._choose)
         for steps in self._steps.values():
             next(steps)
 
@@ -82,8 +83,12 @@ class _Step:
 class TreeBatch:
     """All calls in one row, as branches of the cached prefix tree."""
 
-    def __init__(self, network: Any, cache_tokens: int = CACHE_TOKENS) -> None:
+    def __init__(
+        self, network: Any, cache_tokens: int = CACHE_TOKENS, choose: Choose = likeliest, max_calls: int = _BATCH_CALLS
+    ) -> None:
         self._network = network
+        self._choose = choose
+        self._max_calls = max_calls
         self._capacity = cache_tokens
         self.clear()
 
@@ -100,8 +105,8 @@ class TreeBatch:
             self._paths[call] = []
             self._plan(call, step)
         if step.rows:
-            for call, best in zip(step.ends, likeliest(self._forward(step)), strict=True):
-                call.answer.add(*best)
+            for call, chosen in zip(step.ends, self._choose(self._forward(step)), strict=True):
+                call.answer.add(*chosen)
 
     def remove(self, call: Call) -> None:
         self._prefixes.release(self._paths.pop(call))
@@ -113,7 +118,7 @@ class TreeBatch:
 
     def _has_room(self, step: _Step) -> bool:
         beside_longest = len(self._prefixes.held) - max(map(len, self._paths.values()), default=0)
-        return len(self._paths) < _BATCH_CALLS and len(step.rows) < _STEP_TOKENS and beside_longest < _BATCH_TOKENS
+        return len(self._paths) < self._max_calls and len(step.rows) < _STEP_TOKENS and beside_longest < _BATCH_TOKENS
 
     def _plan(self, call: Call, step: _Step) -> None:
         path, tokens, first = self._paths[call], call.prompt + call.answer.tokens, len(step.rows)
@@ -140,22 +145,26 @@ class TreeBatch:
         for rows, path in step.runs:
             visible[rows, torch.searchsorted(read, torch.tensor(path))] = torch.arange(len(path)) <= depths[rows, None]
         self._cache.aim(torch.tensor(list(step.rows), device=device), read.to(device))
+        # Samples of one prompt end at the same row until they differ.
+        ends = {row: place for place, row in enumerate(dict.fromkeys(step.ends.values()))}
         output = self._network(
             input_ids=torch.tensor([step.tokens], device=device),
             position_ids=depths[None].to(device),
             attention_mask=attention_bias(visible.to(device), self._network.dtype),
-            logits_to_keep=torch.tensor(list(step.ends.values()), dtype=torch.long, device=device),
+            logits_to_keep=torch.tensor(list(ends), dtype=torch.long, device=device),
             cache=self._cache,
             use_cache=True,
         )
         logits: torch.Tensor = output.logits[0]
-        return logits
+        return logits if len(ends) == len(step.ends) else logits[[ends[row] for row in step.ends.values()]]
 
 
-def batch_for(network: Any, cache_tokens: int = CACHE_TOKENS) -> Batch:
+def batch_for(
+    network: Any, cache_tokens: int = CACHE_TOKENS, choose: Choose = likeliest, max_calls: int = _BATCH_CALLS
+) -> Batch:
     if supports_trees(network) and _supports_slots(network):
-        return TreeBatch(network, cache_tokens)
-    return RowBatch(network)
+        return TreeBatch(network, cache_tokens, choose, max_calls)
+    return RowBatch(network, choose)
 
 
 def _supports_slots(network: Any) -> bool:
