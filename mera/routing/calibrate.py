@@ -1,19 +1,24 @@
-"""Fit the router on the student's graded outcomes, and list operating points from safest to cheapest."""
+"""Choose a router on the student's graded outcomes, and list operating points from safest to cheapest."""
 
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.feature_extraction import DictVectorizer
-from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 
+from mera.core.chat import Request
 from mera.core.stored import Record
-from mera.routing.router import OperatingPoint, Router
+from mera.models.student import BaseModelRef
+from mera.routing.comparison import RouterCandidate, RouterComparison, RouterKind
+from mera.routing.costs import Costs
+from mera.routing.embedder import load_embedder
+from mera.routing.fit import Examples, Floats, fit_router, held_out_scores
+from mera.routing.router import OperatingPoint, Router, features, latest_text
 
 POINTS = 100
 _FOLDS = 5
-_ROUTER_CUTS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+_MIN_TAPES = 20
+"""With fewer, a bootstrap can't tell a saving from noise."""
 
 
 @dataclass(frozen=True)
@@ -21,53 +26,81 @@ class Trial:
     """The student's attempt at one slice of the calibrate split."""
 
     tape_id: str
-    features: dict[str, float]
+    request: Request
+    signature: str
     confidence: float | None
     """None where the answer was dropped whatever its confidence, as by a check."""
     right: bool
+    weight: float = 1.0
 
 
 class Routing(Record, frozen=True):
     router: Router = Router()
     points: tuple[OperatingPoint, ...] = ()
     """Safest first. Each serves all that the one before it does, so risk only grows along the list."""
+    cost: float = 1.0
+    """Cross-validated, per trial and at the tolerated errors, as a share of always asking the teacher. At most 1."""
+    comparison: RouterComparison | None = None
 
 
-def fit_routing(trials: Sequence[Trial], tolerated_errors: float, attempt_cost: float) -> Routing:
-    """`tolerated_errors` is a share of the trials; `attempt_cost` is a share of a teacher's call."""
-    if not any(trial.confidence is not None for trial in trials):
+def fit_routing(
+    trials: Sequence[Trial], tolerated_errors: float, attempt_cost: float, embedder: BaseModelRef | None = None
+) -> Routing:
+    """`tolerated_errors` is a share of the trials' weight; `attempt_cost` is a share of a teacher's call."""
+    trials = [trial for trial in trials if trial.weight > 0]
+    confidences = np.array([-np.inf if trial.confidence is None else trial.confidence for trial in trials])
+    confidences[~np.isfinite(confidences)] = -np.inf
+    if not np.isfinite(confidences).any():
         return Routing()
-    scores = _held_out_scores(trials)
+    lexical = Examples.of(
+        [features(trial.request, trial.signature) for trial in trials],
+        np.array([float(trial.right) for trial in trials]),
+        np.array([trial.weight for trial in trials], dtype=float),
+        [trial.tape_id for trial in trials],
+    )
+    costs, folds = Costs(lexical, confidences, tolerated_errors, attempt_cost), lexical.folds(_FOLDS)
 
-    def ranked(cut: float) -> list[tuple[float, bool]]:
-        tried = (trial for trial, score in zip(trials, scores, strict=True) if score >= cut)
-        return sorted(((t.confidence, t.right) for t in tried if t.confidence is not None), reverse=True)
+    kept_scores, kept_tried, kept_examples = np.ones(len(trials)), np.ones(len(trials), dtype=bool), None
+    candidates = [kept := RouterCandidate(kind="student_first", cost=costs.of(kept_tried))]
+    for kind, examples in _challengers(lexical, trials, embedder):
+        scores = held_out_scores(examples, folds)
+        tried = costs.tried(scores, folds)
+        cost, saving = costs.of(tried), costs.saving_low(tried, kept_tried)
+        candidate = RouterCandidate(kind=kind, cost=cost, auc=_auc(examples, scores), saving_low=saving)
+        if saving > 0 and all(cost < simpler.cost for simpler in candidates):
+            kept, kept_scores, kept_tried, kept_examples = candidate, scores, tried, examples
+        candidates.append(candidate)
 
-    def cost(cut: float) -> float:
-        errors = np.cumsum([not right for _, right in ranked(cut)])
-        served = int((errors <= tolerated_errors * len(trials)).sum())
-        return attempt_cost * sum(score >= cut for score in scores) - served
-
-    cut = min((cut for cut in _ROUTER_CUTS if ranked(cut)), key=cost)
-    confidences = [confidence for confidence, _ in ranked(cut)]
-    steps = {confidences[(len(confidences) * i - 1) // POINTS] for i in range(1, POINTS + 1)}
-    points = (OperatingPoint(min_router_score=cut, min_confidence=c) for c in sorted(steps, reverse=True))
-    return Routing(router=_fit(trials), points=tuple(points))
-
-
-def _held_out_scores(trials: Sequence[Trial]) -> list[float]:
-    """Each trial's score from a router that never saw its tape."""
-    folds = [zlib.crc32(trial.tape_id.encode()) % _FOLDS for trial in trials]
-    routers = [_fit([t for t, fold in zip(trials, folds, strict=True) if fold != k]) for k in range(_FOLDS)]
-    return [routers[fold].score(trial.features) for trial, fold in zip(trials, folds, strict=True)]
+    cut = costs.best_cut(kept_scores)
+    return Routing(
+        router=fit_router(kept_examples) if kept_examples else Router(),
+        points=_points(cut, confidences[kept_scores >= cut]),
+        cost=kept.cost,
+        comparison=RouterComparison(candidates=tuple(candidates), kept=kept.kind),
+    )
 
 
-def _fit(trials: Sequence[Trial]) -> Router:
-    labels = [trial.right for trial in trials]
-    if len(set(labels)) < 2:
-        return Router(bias=float(np.log((sum(labels) + 1) / (len(labels) - sum(labels) + 1))))
-    vectorizer = DictVectorizer()
-    matrix = vectorizer.fit_transform([trial.features for trial in trials])
-    model = LogisticRegression(C=3, max_iter=1000).fit(matrix, labels)
-    weights = zip(vectorizer.feature_names_, model.coef_[0].round(4).tolist(), strict=True)
-    return Router(bias=float(model.intercept_[0]), weights=dict(weights))
+def _challengers(
+    lexical: Examples, trials: Sequence[Trial], embedder: BaseModelRef | None
+) -> Iterator[tuple[RouterKind, Examples]]:
+    """Simplest first."""
+    if len(set(lexical.tapes)) < _MIN_TAPES:
+        return
+    yield "lexical", lexical
+    if embedder:
+        vectors = load_embedder(embedder).embed_all([latest_text(trial.request) for trial in trials])
+        both = lexical.with_embedding(embedder, vectors)
+        yield "embedding", both.without_features()
+        yield "embedding_and_lexical", both
+
+
+def _auc(examples: Examples, scores: Floats) -> float | None:
+    if len(set(examples.targets)) < 2:
+        return None
+    return float(roc_auc_score(examples.targets, scores, sample_weight=examples.weights))
+
+
+def _points(cut: float, confidences: Floats) -> tuple[OperatingPoint, ...]:
+    ranked = sorted(confidences[np.isfinite(confidences)].tolist(), reverse=True)
+    steps = {ranked[(len(ranked) * i - 1) // POINTS] for i in range(1, POINTS + 1)}
+    return tuple(OperatingPoint(min_router_score=cut, min_confidence=c) for c in sorted(steps, reverse=True))

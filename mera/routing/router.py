@@ -1,26 +1,38 @@
-"""The router guesses, from the request alone, the chance that this student answers it well."""
+"""The router guesses, from the request alone, how well this student will answer it."""
 
 import math
 import re
 import zlib
+from collections.abc import Sequence
 from itertools import pairwise
 
 from pydantic import Field
 
 from mera.core.chat import Reply, Request, text_of
 from mera.core.stored import Record
+from mera.models.student import BaseModelRef
+from mera.routing.shape import shape_of
 
 _MAX_CHARS = 2000
 
 
 class RoutingSettings(Record, frozen=True):
     max_slices: int = Field(1000, ge=1, description="The most recent slices of the calibrate split to use.")
+    embedding_model: str = Field(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        description="A Hugging Face text encoder or a local folder, kept only if it beats the words. Empty: none.",
+    )
+
+
+def latest_text(request: Request) -> str:
+    """What is embedded."""
+    return text_of((request.conversation or request.messages)[-1])[:_MAX_CHARS]
 
 
 def features(request: Request, signature: str) -> dict[str, float]:
-    """Where the conversation stands, and the words of its latest and its first message.
+    """Where the conversation stands, the words of its latest and its first message, and the latest's shape.
 
-    Names are hashed, so a stored router holds none of the users' words.
+    Words are hashed, so a stored router holds none of the users' words.
     """
     conversation = request.conversation or request.messages
     previous = next((m for m in reversed(conversation) if m["role"] == "assistant"), {})
@@ -37,17 +49,22 @@ def features(request: Request, signature: str) -> dict[str, float]:
         words = re.findall(r"\w+", re.sub(r"\d+", "0", text[:_MAX_CHARS].lower()))
         grams = {*words, *map(" ".join, pairwise(words))}
         found |= {f"{step} {place} {gram}": len(grams) ** -0.5 for gram in sorted(grams)}
-    return {f"{zlib.crc32(name.encode()):x}": value for name, value in found.items()}
+    hashed = {f"{zlib.crc32(name.encode()):x}": value for name, value in found.items()}
+    return hashed | shape_of(last[:_MAX_CHARS])
 
 
 class Router(Record, frozen=True):
-    """Logistic regression, as plain numbers."""
+    """A linear model, as plain numbers. Its scores lie between 0 and 1."""
 
     bias: float = 0.0
     weights: dict[str, float] = {}  # noqa: RUF012
+    embedder: BaseModelRef | None = None
+    embedding_weights: tuple[float, ...] = ()
 
-    def score(self, features: dict[str, float]) -> float:
+    def score(self, features: dict[str, float], embedding: Sequence[float] = ()) -> float:
         logit = self.bias + sum(self.weights.get(name, 0.0) * value for name, value in features.items())
+        if self.embedding_weights:
+            logit += sum(weight * value for weight, value in zip(self.embedding_weights, embedding, strict=True))
         return (1 + math.tanh(logit / 2)) / 2
 
 

@@ -14,7 +14,8 @@ from mera.core.values import Json
 from mera.models.answers import read_answer
 from mera.models.protocol import Chat, Completion, Model, PromptTooLongError
 from mera.models.support import unsupported
-from mera.routing.router import features
+from mera.routing.embedder import load_embedder
+from mera.routing.router import OperatingPoint, features, latest_text
 from mera.runtime.state import State
 from mera.skills.book import Skill
 from mera.verify.agreement import is_free_text
@@ -63,6 +64,7 @@ class Student:
         self._state = state
         self._model = model
         self._check = state.verifiers.check()
+        self._embedder = load_embedder(state.router.embedder) if state.router.embedder else None
 
     async def __call__(self, request: Request, /) -> Attempt:
         state, point = self._state, self._state.point
@@ -73,7 +75,7 @@ class Student:
         signature = skill.signature.id
         if needs := unsupported(request):
             return Attempt("student", reason=f"uses {needs}", signature=signature)
-        if point is None or state.router.score(features(request, signature)) < point.min_router_score:
+        if point is None or not await self._routed_here(request, signature, point):
             return Attempt("student", reason="routed to the teacher", signature=signature)
         try:
             completion = await self._model.complete(chat)
@@ -98,6 +100,12 @@ class Student:
         if isinstance(outcome, str) or not trusted:
             return replace(attempt, reason=outcome if isinstance(outcome, str) else NOT_CONFIDENT)
         return replace(attempt, reply=outcome, confidence=completion.confidence)
+
+    async def _routed_here(self, request: Request, signature: str, point: OperatingPoint) -> bool:
+        if point.min_router_score <= 0:
+            return True
+        vector = await self._embedder.embed(latest_text(request)) if self._embedder else ()
+        return self._state.router.score(features(request, signature), vector) >= point.min_router_score
 
     def _checked(
         self, request: Request, skill: Skill, chat: Chat, completion: Completion, reply: Reply | None

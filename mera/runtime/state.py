@@ -15,6 +15,7 @@ from mera.models.protocol import ServingModel
 from mera.models.remote import RemoteSettings
 from mera.models.render import RENDERING
 from mera.models.student import BaseModelRef, Limits
+from mera.routing.embedder import load_embedder
 from mera.routing.router import OperatingPoint, Router
 from mera.skills.book import SkillBook
 from mera.verify.verifiers import Verifiers
@@ -48,7 +49,7 @@ class State(Document, frozen=True):
     def load_model(self, adapter: Path) -> ServingModel:
         from mera.models.local import LocalModel
 
-        self.verify(adapter)
+        self._prepare(adapter)
         return LocalModel(self.base.folder(), adapter, self.limits, self.probe)
 
     async def connect(self, adapter: Path, remote: RemoteSettings) -> ServingModel:
@@ -64,8 +65,13 @@ class State(Document, frozen=True):
     def _remote_model(self, adapter: Path, remote: RemoteSettings) -> "RemoteModel":
         from mera.models.remote_model import RemoteModel
 
-        self.verify(adapter)
+        self._prepare(adapter)
         return RemoteModel(self.base.tokenizer_folder(), adapter, self.limits, self.probe, remote)
+
+    def _prepare(self, adapter: Path) -> None:
+        self.verify(adapter)
+        if self.router.embedder:  # Now, so that a Student finds it in memory and can be made on the event loop.
+            load_embedder(self.router.embedder)
 
     def verify(self, adapter: Path) -> None:
         if self.rendering != RENDERING:

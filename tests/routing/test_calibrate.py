@@ -10,7 +10,7 @@ def trials(is_right):
     texts = [f"{rng.choice(['track', 'compute'])} order {n}" for n in range(400)]
     rights = [is_right(text, rng) for text in texts]
     return [
-        Trial(text, features(request(text), "s"), -rng.random() - (not right), right)
+        Trial(text, request(text), "s", -rng.random() - (not right), right)
         for text, right in zip(texts, rights, strict=True)
     ]
 
@@ -40,4 +40,4 @@ def test_points_run_from_safest_to_cheapest():
 
 
 def test_a_student_with_no_usable_answer_has_no_points():
-    assert fit_routing([Trial("t", {"a": 1.0}, None, False)], 0.01, 0.1) == Routing()
+    assert fit_routing([Trial("t", request("a"), "s", None, False)], 0.01, 0.1) == Routing()
