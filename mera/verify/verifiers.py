@@ -1,44 +1,68 @@
 """The built-in verifiers and the user's, put together."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from typing import Literal
-
-from pydantic import Field
 
 from mera.core.chat import Reply, Request
 from mera.core.slices import Slice
 from mera.core.stored import Record
 from mera.core.verdict import PASS, Check, Grade, Verdict
+from mera.models.teacher import Teacher
 from mera.verify.agreement import agreement
+from mera.verify.judge import Judge
+from mera.verify.judge_trial import pin_judge
+from mera.verify.numbers import Numbers
 from mera.verify.plugins import Plugin, PluginError, pin_plugin
+from mera.verify.python_code import PythonCode
 from mera.verify.schema import schema_check
-
-
-class VerifySettings(Record, frozen=True):
-    checks: tuple[str, ...] = Field((), description="Your checks, as `module:function`. All must pass.")
-    grades: tuple[str, ...] = Field((), description="Your grades. The first that judges a reply decides.")
+from mera.verify.settings import VerifySettings as VerifySettings
+from mera.verify.sql import Sql, is_sql
+from mera.verify.turns import CORES
 
 
 class Verifiers(Record, frozen=True):
+    """Any thread may call the check and the grade. They raise MeraError if the sandbox or the database breaks."""
+
     built_in: Literal[1] = 1
     """Changes when a built-in check does, since that changes what a state serves."""
     checks: tuple[Plugin, ...] = ()
     grades: tuple[Plugin, ...] = ()
+    python: PythonCode | None = None
+    sql: Sql | None = None
+    numbers: Numbers | None = None
+    judge: Judge | None = None
 
     @classmethod
-    def pin(cls, settings: VerifySettings) -> "Verifiers":
+    def pin(cls, settings: VerifySettings, root: Path = Path(), teacher: Teacher | None = None) -> "Verifiers":
+        """Files are named from `root`. The judge comes last, since measuring it through `teacher` costs money."""
         return cls(
             checks=tuple(pin_plugin(name, ("request", "reply")) for name in settings.checks),
             grades=tuple(pin_plugin(name, ("request", "reply", "key")) for name in settings.grades),
+            python=PythonCode.pin(settings, root),
+            sql=Sql.pin(settings, root),
+            numbers=Numbers.pin(settings),
+            judge=pin_judge(settings, root, teacher),
         )
 
     @property
     def slow(self) -> bool:
         """Whether a verifier may wait on a process or a server, and so must not run on an event loop."""
-        return False
+        return bool(self.python or self.sql or self.judge)
+
+    def notes(self) -> tuple[str, ...]:
+        """What the reader of a report must know about how answers were graded."""
+        if not self.judge:
+            return ()
+        return (f"Free text was graded by {self.judge.model}, measured on labelled examples. {self.judge.measured}",)
 
     def check(self) -> Check:
-        checks: Sequence[Check] = [schema_check, *(plugin.load() for plugin in self.checks)]
+        checks: list[Check] = [schema_check]
+        checks += [self.python.check()] if self.python else []
+        checks += [self.sql.open().check] if self.sql else []
+        checks += [plugin.load() for plugin in self.checks]
 
         def all_pass(request: Request, reply: Reply, /) -> Verdict:
             verdicts = (check(request, reply) for check in checks)
@@ -49,13 +73,22 @@ class Verifiers(Record, frozen=True):
 
         return all_pass
 
-    def grade(self) -> Grade:
-        grades: Sequence[Grade] = [plugin.load() for plugin in self.grades]
+    def grade(self, teacher: Teacher | None = None) -> Grade:
+        """A judge is asked through `teacher`. Without one it is asked where it was measured, and nothing caps that."""
+        own: list[Grade] = [plugin.load() for plugin in self.grades]
+        own += [self.python.grade()] if self.python else []
+        database = self.sql.open() if self.sql else None
+        others: list[Grade] = [self.numbers, agreement] if self.numbers else [agreement]
+        others += [self.judge.grade(teacher)] if self.judge else []
 
         def first_to_judge(request: Request, reply: Reply, key: Reply, /) -> Verdict:
-            verdicts = (grade(request, reply, key) for grade in grades)
+            # A query whose result settles nothing must not be graded by its last number, or by its spelling.
+            grades = [*own, database.grade] if database and is_sql(key) else [*own, *others]
             try:
-                return next((v for v in verdicts if v.outcome != "unjudged"), None) or agreement(request, reply, key)
+                for grade in grades:
+                    if (verdict := grade(request, reply, key)).outcome != "unjudged":
+                        break
+                return verdict
             except PluginError as error:
                 # Not a failure: that would count against the teacher too, and so excuse the student's errors.
                 return Verdict("unjudged", str(error))
@@ -63,8 +96,12 @@ class Verifiers(Record, frozen=True):
         return first_to_judge
 
     def verify_recorded(self, slices: Sequence[Slice]) -> list[tuple[Slice, Verdict]]:
-        check, grade = self.check(), self.grade()
-        return [(slice, verify_recorded(check, grade, slice)) for slice in slices]
+        """The judge is never asked, since each reply is its own key."""
+        verify = partial(verify_recorded, self.check(), self.grade())
+        if not self.slow:
+            return [(slice, verify(slice)) for slice in slices]
+        with ThreadPoolExecutor(CORES) as pool:
+            return list(zip(slices, pool.map(verify, slices), strict=True))
 
 
 def grade_slice(grade: Grade, slice: Slice, reply: Reply) -> Verdict:

@@ -1,0 +1,88 @@
+"""Run a reply's code against tests, each in a sandbox of its own, with only plain data between them."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import NamedTuple
+
+from mera.core.stored import Record
+from mera.verify.sandbox import SandboxError, confined
+from mera.verify.turns import TURNS
+
+_START_SECONDS = 60
+_WAIT_FACTOR = 4
+"""Wall-clock time allowed for each second of CPU time. A busy host must not fail good code, nor `sleep` hold a core."""
+
+
+class CodeLimits(Record, frozen=True):
+    seconds: float = 3
+    memory_mb: int = 512
+
+
+class Finding(NamedTuple):
+    """`error`, `message` and `line` are the code's own account, and it may have seen a test's arguments by then."""
+
+    result: str
+    stage: str = "test"
+    error: str = ""
+    message: str = ""
+    line: int = 0
+
+
+def examine(code: str, tests: Sequence[str], limits: CodeLimits) -> Finding:
+    """Raises SandboxError, and finds nothing, if either sandbox did not start."""
+    wait = limits.seconds * _WAIT_FACTOR
+    with TURNS, tempfile.TemporaryFile() as job, ExitStack() as stack:
+        job.write(json.dumps([code, tests]).encode())
+        job.seek(0)
+        pipe = subprocess.PIPE
+        examinee = stack.enter_context(confined("examinee", [limits.seconds, limits.memory_mb], pipe, pipe))
+        assert examinee.stdin
+        assert examinee.stdout
+        ends = (examinee.stdout.fileno(), examinee.stdin.fileno())
+        examiner = stack.enter_context(confined("examiner", [wait, limits.memory_mb, *ends], job, pipe, ends))
+
+        if not _line(examiner, _START_SECONDS):
+            raise SandboxError(_complaint(examinee) or _complaint(examiner) or "the sandbox did not start")
+        said = _line(examiner, wait)
+        if said is None:
+            return Finding("timed out")
+        if not said:
+            raise SandboxError("the process that runs the tests was killed")
+        finding = Finding(*json.loads(said))
+        if finding.result == "ended":
+            with suppress(subprocess.TimeoutExpired):
+                if (status := examinee.wait(1)) < 0:  # Only the host can signal bubblewrap itself.
+                    raise SandboxError("the sandbox was killed")
+                if status == 128 + signal.SIGPROF:
+                    return Finding("timed out")
+        return finding
+
+
+@cache
+def require_sandbox(limits: CodeLimits) -> None:
+    """Shows that good code passes under these limits."""
+    finding = examine("def one():\n    import math\n    return math.isqrt(1)", ["assert one() == 1"], limits)
+    if finding.result != "passed":
+        raise SandboxError(f"a trivial program failed in the sandbox ({finding.result} {finding.message})")
+
+
+def _line(process: subprocess.Popen[bytes], seconds: float) -> bytes | None:
+    """None if nothing came in time, and empty if the process ended."""
+    assert process.stdout
+    poll = select.poll()
+    poll.register(process.stdout, select.POLLIN)
+    return process.stdout.readline() if poll.poll(seconds * 1000) else None
+
+
+def _complaint(process: subprocess.Popen[bytes]) -> str:
+    assert process.stderr
+    os.set_blocking(process.stderr.fileno(), False)
+    lines = (process.stderr.read(1 << 16) or b"").decode(errors="replace").strip().splitlines()
+    return lines[-1][:300].rstrip(".") if lines else ""

@@ -1,0 +1,131 @@
+"""Measure a judge against labelled examples, and refuse one that is not shown to be good enough."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel
+
+from mera.core.chat import Reply, Request
+from mera.core.errors import InputError, MeraError
+from mera.core.values import Json, digest
+from mera.models.teacher import Teacher, TeacherError
+from mera.verify.agreement import is_free_text
+from mera.verify.files import PinnedFile, read_lines
+from mera.verify.judge import PROMPT, Errors, Judge, Measurement, Whereabouts, judgement, model_asked
+from mera.verify.settings import VerifySettings
+
+_ALPHA = 0.05
+
+
+def _as_body(request: Any) -> Json:
+    messages = [{"role": "user", "content": request}] if isinstance(request, str) else request
+    messages = messages.get("messages") if isinstance(messages, dict) else messages
+    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
+        raise ValueError("it must be text, a list of messages, or a request with `messages`")
+    return {"messages": messages}
+
+
+class _Line(BaseModel):
+    request: Annotated[Any, AfterValidator(_as_body)]
+    reply: str
+    key: str
+    label: bool | Literal["pass", "fail"]
+
+
+@dataclass(frozen=True)
+class _Example:
+    request: Request
+    reply: Reply
+    key: Reply
+    is_right: bool
+
+
+def pin_judge(settings: VerifySettings, root: Path, teacher: Teacher | None) -> Judge | None:
+    if not settings.judge_examples:
+        return None
+    file = PinnedFile.pin(settings.judge_examples, root, "verify.judge_examples")
+    examples = _read_examples(file.find())
+    _require_enough(file.find(), examples, settings)
+    if teacher is None or not teacher.settings.enabled:
+        raise InputError(
+            "verify.judge_examples is set, and there is no teacher to be the judge. "
+            "Set teacher.base_url and teacher.max_dollars, or teacher.local_model."
+        )
+    model = model_asked(teacher.settings, settings.judge_model)
+    if not model:
+        raise InputError("The judge needs a model. Set verify.judge_model.")
+    if settings.judge_model not in (None, model):
+        raise InputError(f"verify.judge_model is {settings.judge_model}, but [teacher] asks only {model}. Unset one.")
+
+    prompt = settings.judge_prompt or PROMPT
+    passed = _passes(teacher, model, prompt, examples)
+    measured = Measurement(
+        examples_sha256=file.sha256,
+        false_passes=_errors([passes for passes, e in zip(passed, examples, strict=True) if not e.is_right]),
+        missed_passes=_errors([not passes for passes, e in zip(passed, examples, strict=True) if e.is_right]),
+    )
+    most_false, most_missed = settings.judge_max_false_pass, settings.judge_max_missed_pass
+    if measured.false_passes.at_most > most_false or measured.missed_passes.at_most > most_missed:
+        raise InputError(
+            f"{model} may not judge. {measured} verify.judge_max_false_pass is {most_false:.1%} and "
+            f"verify.judge_max_missed_pass is {most_missed:.1%}. Label more examples, or choose a better judge."
+        )
+    return Judge(model=model, prompt=prompt, measured=measured, where=_whereabouts(teacher, root))
+
+
+def _read_examples(path: Path) -> list[_Example]:
+    """Repeats are left out, and so are those that would never reach the judge. Neither is evidence."""
+    examples: dict[str, _Example] = {}
+    for number, line in read_lines(path, _Line):
+        example = _Example(Request(line.request), Reply(line.reply), Reply(line.key), line.label in (True, "pass"))
+        if line.reply.strip() == line.key.strip() or not is_free_text(example.key) or example.request.has_media:
+            continue
+        first = examples.setdefault(digest([line.request, line.reply.strip(), line.key.strip()]), example)
+        if first.is_right != example.is_right:
+            raise InputError(f"{path} line {number} repeats an example with the other label. Remove one of them.")
+    return list(examples.values())
+
+
+def _require_enough(path: Path, examples: list[_Example], settings: VerifySettings) -> None:
+    """Before any call is paid for: with fewer, not even a faultless judge could be shown to meet the limits."""
+    right = sum(example.is_right for example in examples)
+    limits = (settings.judge_max_false_pass, settings.judge_max_missed_pass)
+    least_wrong, least_right = (math.ceil(math.log(_ALPHA) / math.log1p(-limit)) for limit in limits)
+    if len(examples) - right < least_wrong or right < least_right:
+        raise InputError(
+            f"{path} has {len(examples) - right} wrong and {right} right answers, and measuring a judge takes at least "
+            f"{least_wrong} and {least_right}. Label more. Repeats, replies that equal their key, and keys that are "
+            "not free text don't count."
+        )
+
+
+def _passes(teacher: Teacher, model: str, prompt: str, examples: list[_Example]) -> list[bool]:
+    def passes(example: _Example) -> bool:
+        return judgement(teacher, model, prompt, example.request, example.reply, example.key).outcome == "pass"
+
+    try:
+        with ThreadPoolExecutor(teacher.settings.max_calls) as pool:
+            return list(pool.map(passes, examples))
+    except TeacherError as error:
+        raise MeraError(f"The judge could not be measured, so it may not grade. {error}") from error
+
+
+def _errors(erred: list[bool]) -> Errors:
+    """With the Clopper-Pearson bound."""
+    from scipy.special import betaincinv
+
+    made, of = sum(erred), len(erred)
+    return Errors(made=made, of=of, at_most=1 if made == of else float(betaincinv(made + 1, of - made, 1 - _ALPHA)))
+
+
+def _whereabouts(teacher: Teacher, root: Path) -> Whereabouts:
+    settings = teacher.settings
+    scheme, separator, rest = (settings.base_url or "").partition("://")
+    return Whereabouts(
+        base_url=scheme + separator + rest.rpartition("@")[2].partition("?")[0] or None,
+        local_root=str(root.resolve()) if settings.local_model else None,
+        **settings.model_dump(include={"api_key_env", "limit_field", "max_answer_tokens", "max_dollars"}),
+    )

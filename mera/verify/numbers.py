@@ -1,0 +1,64 @@
+"""The grade for answers that end in a number."""
+
+import re
+from fractions import Fraction
+from typing import Self
+
+from mera.core.chat import Reply, Request
+from mera.core.stored import Record
+from mera.core.values import parse_container
+from mera.core.verdict import PASS, Verdict
+from mera.verify.settings import VerifySettings
+
+_SCALES = {"%": Fraction(1, 100), "percent": Fraction(1, 100), "per cent": Fraction(1, 100)}
+_SCALES |= {name: Fraction(1000**n) for n, name in enumerate(("thousand", "million", "billion", "trillion"), 1)}
+_SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "{,}": ",", "\\,": ",", "\\%": "%", "\\$": "$"}
+_SPELLINGS |= dict.fromkeys("\N{NO-BREAK SPACE}\N{THIN SPACE}\N{NARROW NO-BREAK SPACE}", " ")
+_LATEX_FRACTION = re.compile(r"(\d?)\\[dt]?frac\{(-?[\d.]{1,99})\}\{([\d.]{1,99})\}")
+# A run of digits is taken whole, so that the end of a date, a time or "3,5" is never mistaken for the answer.
+_CANDIDATE = re.compile(
+    r"(?P<sign>(?<![\w)%])-[$€£]?)?(?<![\w^])(?<!\^[{-])"
+    r"(?P<digits>(?:(?<!\.)\.)?\d(?:\d|(?:[.,:^]|\^\{| ?/ ?-?|e[-+]?)(?=\d)|(?<![.\d]\d{3}) (?=\d{3}\b|\d{1,9}/\d)"
+    rf"|(?<= \d{{3}}) (?=\d{{3}}\b))*)(?: ?(?P<scale>{'|'.join(_SCALES)})(?![a-z]))?",
+    re.IGNORECASE,
+)
+_DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}|\d+|(?=\.))(?:\.\d+)?(?:[eE][-+]?\d{1,3})?"
+_NUMBER = re.compile(rf"(?:(\d+) (?=\d+/))?({_DECIMAL})(?: ?/ ?(-?{_DECIMAL}))?")
+_MOST_CHARS = 400
+
+
+class Numbers(Record, frozen=True):
+    relative_tolerance: float = 0
+    absolute_tolerance: float = 0
+
+    @classmethod
+    def pin(cls, settings: VerifySettings) -> Self | None:
+        relative, absolute = settings.number_relative_tolerance, settings.number_absolute_tolerance
+        return cls(relative_tolerance=relative, absolute_tolerance=absolute) if settings.numbers else None
+
+    def __call__(self, request: Request, reply: Reply, key: Reply, /) -> Verdict:
+        is_text = not (key.tool_calls or "```" in key.content) and parse_container(key.content) is None
+        if not is_text or (expected := final_number(key.content)) is None:
+            return Verdict("unjudged", "the key ends in no number")
+        if reply.tool_calls or (given := final_number(reply.content)) is None:
+            return Verdict("fail", "the answer ends in no readable number")
+        # From their decimal spelling, so that 0.3 allows exactly 0.3.
+        relative, absolute = Fraction(str(self.relative_tolerance)), Fraction(str(self.absolute_tolerance))
+        is_close = abs(given - expected) <= max(relative * abs(expected), absolute)
+        return PASS if is_close else Verdict("fail", "the final number is wrong")
+
+
+def final_number(text: str) -> Fraction | None:
+    """Exactly. None where there is none, or the last is not one number beyond doubt."""
+    for spelling, plain in _SPELLINGS.items():
+        text = text.replace(spelling, plain)
+    text = _LATEX_FRACTION.sub(lambda m: f"{m[1]} {m[2]}/{m[3]}".lstrip(), text)
+    *_, last = None, *_CANDIDATE.finditer(text)
+    if last is None or len(last["digits"]) > _MOST_CHARS or not (number := _NUMBER.fullmatch(last["digits"])):
+        return None
+    whole, above, below = (
+        Fraction(re.sub("[, ]", "", part)) for part in (number[1] or "0", number[2], number[3] or "1")
+    )
+    if not below:
+        return None
+    return (-1 if last["sign"] else 1) * (whole + above / below) * _SCALES.get((last["scale"] or "").lower(), 1)

@@ -1,0 +1,20 @@
+"""The parts of a request or a reply that verifiers read."""
+
+import re
+import textwrap
+from collections.abc import Collection
+
+from mera.core.chat import Request, text_of
+
+_FENCED = re.compile(r"```[ \t]*([\w+-]*)[^\n`]*\n(.*?)(?:```[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
+
+
+def last_user_text(request: Request) -> str:
+    return next((text_of(message) for message in reversed(request.messages) if message["role"] == "user"), "")
+
+
+def code_in(text: str, languages: Collection[str]) -> str:
+    """The first fenced block in one of the languages, else the first in none, else the whole text."""
+    blocks = [(language.lower(), code) for language, code in _FENCED.findall(text)]
+    found = [code for language, code in blocks if language in languages] or [c for name, c in blocks if not name]
+    return textwrap.dedent(found[0] if found else text)
