@@ -32,7 +32,8 @@ class Cache:
     def put(self, key: str, entry: Entry) -> None:
         try:
             if self._folder:
-                return entry.save(_path(self._folder, key))
+                entry.save(_path(self._folder, key))
+                return
         except OSError as error:
             if not self._unsaved:
                 logger.warning("The teacher's answers can't be saved, and will be paid for again: %s.", brief(error))

@@ -4,6 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from mera.core.errors import InputError
+from mera.models.teacher_cache import cache_in, clear_cache
 from mera.traces.forget import Selection, forget
 from mera.workload.folder import Workload
 from mera.workload.unfinished import discard_unfinished
@@ -40,6 +41,8 @@ def forget_in(workload: Workload, selection: Selection, *, dry_run: bool) -> For
         states = _trained_on(workload, found.slice_ids)  # First: with MLflow down, the list would be lost for good.
         if not dry_run:
             discard_unfinished(workload)  # Its exemplars and its adapter may hold the calls.
+            if found.slice_ids:  # All of it: a distilled answer may quote any call that the teacher was shown.
+                clear_cache(cache_in(workload.store))
             found = forget(workload.lake, selection)
     return Forgetting(len(found.slice_ids), found.tapes, found.quarantined, found.feedback, states, dry_run)
 
