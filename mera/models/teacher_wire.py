@@ -78,14 +78,21 @@ class Wire:
     def _opened(self) -> httpx.Client:
         with self._lock:
             if not self._client:
+                self._client = self._new_client()
                 logging.getLogger("httpx").addFilter(self._may_log)
-                self._client = httpx.Client(
-                    headers=self._headers,
-                    auth=self._login,
-                    timeout=httpx.Timeout(self._seconds, connect=min(self._seconds, _CONNECT_SECONDS)),
-                    limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
-                )
             return self._client
+
+    def _new_client(self) -> httpx.Client:
+        try:
+            return httpx.Client(
+                headers=self._headers,
+                auth=self._login,
+                timeout=httpx.Timeout(self._seconds, connect=min(self._seconds, _CONNECT_SECONDS)),
+                limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
+            )
+        except (httpx.InvalidURL, ImportError, OSError, ValueError) as error:
+            what = f"can't be reached with the environment's proxy or certificates ({type(error).__name__})"
+            raise WireError(what, was_sent=False) from None
 
     def _may_log(self, record: logging.LogRecord) -> bool:
         """httpx logs each call's URL, whose query may hold a key."""
