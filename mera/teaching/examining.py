@@ -14,8 +14,7 @@ from mera.verify.agreement import agreement
 from mera.verify.stand_ins import check_stand_ins
 
 UNGRADABLE = "nothing can grade the answer"
-_DECOY = Reply("There is no reference answer.", (ToolCall("mera_no_reference", "{}"),))
-"""A key that no answer agrees with. A grade that passes an answer against it has a key of its own."""
+_NO_KEY = "mera_no_reference"
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Examiner:
         alone = self.grade(request, reply, reply)
         if alone.outcome != "pass":
             return Flaw(UNGRADABLE) if alone.outcome == "unjudged" else Flaw("failed a grade", alone.reason or "wrong")
-        if self.grade(request, reply, _DECOY).outcome == "pass":
+        if self.grade(request, reply, _decoy(reply)).outcome == "pass":
             return "verified"
         if _was_marked_wrong(slice) and self.grade(request, reply, slice.output).outcome == "pass":
             return _REPEATED
@@ -66,6 +65,12 @@ class Examiner:
 
 
 _REPEATED = Flaw("repeats what feedback marked wrong", "feedback on this very answer says that it is wrong")
+
+
+def _decoy(reply: Reply) -> Reply:
+    """A key that no answer agrees with. A grade that passes an answer against it has a key of its own."""
+    # In the reply's form: a grade of code abstains on a tool call, and a grade of calls may pass any where none is due.
+    return Reply(_NO_KEY, (ToolCall(_NO_KEY, "{}"),) if reply.tool_calls else ())
 
 
 def _was_marked_wrong(slice: Slice) -> bool:

@@ -14,6 +14,8 @@ QUESTION, ORDER = request("Six times seven?"), request("Where is A1?", tools=TOO
 
 
 def hidden_test(request, reply, key):
+    if key.tool_calls:
+        return Verdict("unjudged")
     return PASS if reply.content == "42" else Verdict("fail", "the test expected another number")
 
 
@@ -40,6 +42,15 @@ def test_with_agreement_alone_one_more_sample_must_agree(teacher, connect, answe
     assert (facts.verified, facts.by_agreement) == (kept, kept)
     first, second = bodies(teacher)
     assert (first["messages"], first["temperature"], second["temperature"]) == (second["messages"], 0, 0.7)
+
+
+def test_a_grade_that_only_looks_for_the_keys_calls_has_no_key_of_its_own(teacher, connect):
+    teacher.script = in_turn(calls("find_order", order_id="A1"), calls("refund"))
+
+    def has_the_keys_calls(request, reply, key):
+        return PASS if set(key.tool_calls) <= set(reply.tool_calls) else FAIL
+
+    assert taught(connect(), slice_of(ORDER), has_the_keys_calls).facts.unverified == {"a second sample disagrees": 1}
 
 
 def test_agreeing_with_itself_does_not_outweigh_a_grade(teacher, connect):
