@@ -6,7 +6,9 @@ import random
 import time
 import uuid
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import orjson
@@ -21,6 +23,8 @@ from mera.gateway.students import Serving
 from mera.gateway.teacher import Teacher, whole_body
 from mera.runtime.cascade import Attempt, run_cascade
 from mera.traces.dialects.answers import answer_of
+from mera.verify.judge import UNREACHED
+from mera.verify.verifiers import Verifiers
 from mera.workload.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -45,6 +49,8 @@ class Auditor:
         self._most = max(1.0, self._per_hour * _BURST_HOURS) if self._per_hour else 0
         self._allowance, self._refilled = self._most, time.monotonic()
         self._running: set[asyncio.Task[None]] = set()
+        # Not the loop's own threads: live calls' checks run in those, and must not queue behind a judge.
+        self._graders = ThreadPoolExecutor(_MOST_AT_ONCE, "audit")
 
     def answered(self, subject: Subject, serving: Serving, reply: Reply, *, by_canary: bool) -> None:
         release = self._settings.release
@@ -94,7 +100,9 @@ class Auditor:
             (key, one), (again, other) = await asyncio.gather(self._ask(subject), self._ask(subject))
             facts["cost"] += one + other
             if key and again:
-                facts |= await asyncio.to_thread(_graded, serving, subject.request, reply, key, again)
+                grading = partial(self._graded, serving.state.verifiers, subject.request, reply, key, again)
+                graded, judge_cost = await asyncio.get_running_loop().run_in_executor(self._graders, grading)
+                facts |= graded | {"cost": facts["cost"] + judge_cost}
             else:
                 facts["reason"] = "the teacher gave no whole answer"
         self._recorder.record("audit", uuid.uuid4().hex, started, None, request=facts)
@@ -113,9 +121,21 @@ class Auditor:
         is_cut = (answer.defect or "").startswith("cut off")
         return None if is_cut else Reply.from_message(answer.message), self._settings.prices.teacher(usage)
 
-
-def _graded(serving: Serving, request: Request, reply: Reply, key: Reply, again: Reply) -> Json:
-    """What can't be graded counts against the student, as at the gate."""
-    grade = serving.state.verifiers.grade()
-    wrong, disagrees = grade(request, reply, key).outcome != "pass", grade(request, again, key).outcome == "fail"
-    return {"wrong": wrong, "teacher_disagrees": disagrees}
+    def _graded(
+        self, verifiers: Verifiers, request: Request, reply: Reply, key: Reply, again: Reply
+    ) -> tuple[Json, float]:
+        """With what the judge cost. What can't be graded counts against the student, as at the gate."""
+        judge, settings, teacher = verifiers.judge, self._settings, None
+        if judge and not judge.where.local_root:
+            # One for each audit, since the spending cap is a cycle's, and a gateway would reach it in the end.
+            teacher = judge.new_teacher(settings.prices.teacher, settings.teacher)
+        try:
+            grade = verifiers.grade(teacher)
+            own, teachers = grade(request, reply, key), grade(request, again, key)
+        finally:
+            if teacher:
+                teacher.close()
+        cost = teacher.spend.dollars if teacher else 0
+        if UNREACHED in (own.reason, teachers.reason):  # An outage of the judge must not roll a version back.
+            return {"reason": UNREACHED}, cost
+        return {"wrong": own.outcome != "pass", "teacher_disagrees": teachers.outcome == "fail"}, cost

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache
 from typing import NamedTuple
 
@@ -54,15 +54,9 @@ def examine(code: str, tests: Sequence[str], limits: CodeLimits) -> Finding:
         if said is None:
             return Finding("timed out")
         if not said:
-            raise SandboxError("the process that runs the tests was killed")
+            return _ending(examiner, Finding("killed"))
         finding = Finding(*json.loads(said))
-        if finding.result == "ended":
-            with suppress(subprocess.TimeoutExpired):
-                if (status := examinee.wait(1)) < 0:  # Only the host can signal bubblewrap itself.
-                    raise SandboxError("the sandbox was killed")
-                if status == 128 + signal.SIGPROF:
-                    return Finding("timed out")
-        return finding
+        return _ending(examinee, finding) if finding.result == "ended" else finding
 
 
 @cache
@@ -71,6 +65,17 @@ def require_sandbox(limits: CodeLimits) -> None:
     finding = examine("def one():\n    import math\n    return math.isqrt(1)", ["assert one() == 1"], limits)
     if finding.result != "passed":
         raise SandboxError(f"a trivial program failed in the sandbox ({finding.result} {finding.message})")
+
+
+def _ending(process: subprocess.Popen[bytes], otherwise: Finding) -> Finding:
+    try:
+        status = process.wait(1)
+    except subprocess.TimeoutExpired:
+        return otherwise
+    if status < 0:  # Only the host can signal bubblewrap itself.
+        raise SandboxError("the sandbox was killed")
+    by_signal: dict[int, Finding] = {signal.SIGPROF: Finding("timed out"), signal.SIGKILL: Finding("killed")}
+    return by_signal.get(status - 128, otherwise)
 
 
 def _line(process: subprocess.Popen[bytes], seconds: float) -> bytes | None:

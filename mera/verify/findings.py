@@ -31,6 +31,7 @@ _FAILURES = {
     "timed out": "the code ran out of time",
 }
 _UNJUDGED = {
+    "killed": "the run was killed, perhaps for want of memory",
     "unused": "the tests never use the code",
     "unimportable": "a test imports a module from outside the standard library",
     "unsendable": "a test hands the code something other than plain data",

@@ -63,7 +63,7 @@ class Judge(Record, frozen=True):
     where: Whereabouts
 
     def grade(self, teacher: Teacher | None) -> Grade:
-        asked = teacher or _standing_teacher(self)
+        asked = teacher or (_local_teacher(self) if self.where.local_root else self.new_teacher(_unpriced))
         if (model := model_asked(asked.settings, self.model)) != self.model:
             raise BrokenStateError(
                 f"This state's judge was measured as {self.model}, and the teacher is now {model}. "
@@ -78,8 +78,11 @@ class Judge(Record, frozen=True):
 
         return judged
 
-    def new_teacher(self, price: Callable[[Usage], float], base_url: str | None = None) -> Teacher:
-        fields = self.where.model_dump(exclude={"local_root"}) | ({"base_url": base_url} if base_url else {})
+    def new_teacher(self, price: Callable[[Usage], float], current: TeacherSettings | None = None) -> Teacher:
+        """At the `current` address if there is one, and only then with its key."""
+        fields = self.where.model_dump(exclude={"local_root"})
+        if current and current.base_url:
+            fields |= current.model_dump(include={"base_url", "api_key_env"})
         settings = TeacherSettings(**fields, local_model=self.model if self.where.local_root else None)
         return Teacher(settings, None, price, Path(self.where.local_root or ""))
 
@@ -105,6 +108,11 @@ def judgement(teacher: Teacher, model: str, prompt: str, request: Request, reply
 
 
 @lru_cache(maxsize=2)
-def _standing_teacher(judge: Judge) -> Teacher:
-    """A state holds no prices, so nothing here is counted or capped."""
-    return judge.new_teacher(lambda usage: 0)
+def _local_teacher(judge: Judge) -> Teacher:
+    """Kept, since it is slow to load. One for an endpoint is not, since it gives up for good after an outage."""
+    return judge.new_teacher(_unpriced)
+
+
+def _unpriced(usage: Usage) -> float:
+    """A state holds no prices."""
+    return 0

@@ -18,7 +18,7 @@ _LATEX_FRACTION = re.compile(r"(\d?)\\[dt]?frac\{(-?[\d.]{1,99})\}\{([\d.]{1,99}
 # A run of digits is taken whole, so that the end of a date, a time or "3,5" is never mistaken for the answer.
 _CANDIDATE = re.compile(
     r"(?P<sign>(?<![\w)%])-[$€£]?)?(?<![\w^])(?<!\^[{-])"
-    r"(?P<digits>(?:(?<!\.)\.)?\d(?:\d|(?:[.,:^]|\^\{| ?/ ?-?|e[-+]?)(?=\d)|(?<![.\d]\d{3}) (?=\d{3}\b|\d{1,9}/\d)"
+    r"(?P<digits>(?:(?<!\.)\.)?\d(?:\d|(?:[-.,:^]|\^\{| ?/ ?-?|e[-+]?)(?=\d)|(?<![.\d]\d{3}) (?=\d{3}\b|\d{1,9}/\d)"
     rf"|(?<= \d{{3}}) (?=\d{{3}}\b))*)(?: ?(?P<scale>{'|'.join(_SCALES)})(?![a-z]))?",
     re.IGNORECASE,
 )

@@ -26,6 +26,7 @@ _STATEMENT = re.compile(
     r"|update\s.*\sset\s|delete\s+from\b|(?:create|drop|alter)\s+(?:table|view|index|trigger)\b|pragma\s|attach\s)",
     re.IGNORECASE | re.DOTALL,
 )
+_SPOILED = re.compile(r"\b(?:SELECT|FROM)\b")
 _STALLED_SECONDS = 120
 
 
@@ -66,8 +67,8 @@ class Database:
     pinned: Sql
 
     def check(self, request: Request, reply: Reply, /) -> Verdict:
-        """An answer that is not SQL is left to the other checks."""
-        query = _query(reply)
+        """An answer that is no attempt at SQL is left to the other checks."""
+        query = _query(reply) or (reply.content if not reply.tool_calls and _SPOILED.search(reply.content) else "")
         problem = self.run(query).problem if query else ""
         return Verdict("fail", f"the query does not run: {_without_values(problem)}") if problem else PASS
 

@@ -64,7 +64,7 @@ def pack(value: Any, handle_of: Callable[[Any], int]) -> Any:
             return [name, [pack(item, handle_of) for item in value]]
     if type(value) is range:
         return ["range", [value.start, value.stop, value.step]]
-    if isinstance(value, type) and _TYPES.get(value.__name__) is value:
+    if isinstance(value, type) and value in _TYPES.values():
         return ["type", value.__name__]
     if type(value).__module__ in ("decimal", "fractions"):
         return [type(value).__name__, str(value)]

@@ -1,0 +1,84 @@
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mera.core.chat import Reply
+from mera.verify.numbers import final_number
+from mera.verify.verifiers import Verifiers, VerifySettings
+from tests.helpers import request
+
+READINGS = {
+    "2 + 3 = 5.": 5,
+    "#### 1,234,567.5": "1234567.5",
+    "12,34,567 rupees": 1234567,
+    "It is 1 500 000": 1500000,
+    "In 2024 500 came": 500,
+    "1, 2, 3": 3,
+    "a loss of -$4.50": "-4.5",
+    "\N{MINUS SIGN}.5": "-0.5",
+    "+7": 7,
+    "(3)-5": 5,
+    "so...5": 5,
+    "12.5 %": "1/8",
+    "**3/4**": "3/4",
+    "-1 1/2 cups": "-3/2",
+    "100 1/2": "201/2",
+    r"$\boxed{-\dfrac{1}{3}}$": "-1/3",
+    r"\$1{,}000": 1000,
+    "1.5e-3": "0.0015",
+    "2.5 Million": 2500000,
+    "5 cm^2 of H2O": 5,
+    "5 cm^{2}": 5,
+}
+
+
+@pytest.mark.parametrize(("text", "number"), READINGS.items())
+def test_the_final_number_is_read_as_it_is_written(text, number):
+    assert final_number(text) == Fraction(number)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "none", "3,5", "0,500", "1.234,5", "1/2/2024", "2024-01-05", "at 3:30", "2^10", "1/0", "1e9999", "9" * 5000],
+    ids=lambda text: text[:12],
+)
+def test_what_is_not_clearly_one_number_is_none(text):
+    assert final_number(text) is None
+
+
+@given(st.integers(-(10**30), 10**30), st.sampled_from(["{}", "{:,}", "{:+}", "{:,}.00", "{}00%"]), st.integers())
+def test_whole_numbers_are_read_exactly_whatever_comes_before(number, form, before):
+    assert final_number(f"From {before}, we get {form.format(number)}.") == number
+
+
+@given(st.fractions(), st.floats(allow_nan=False, allow_infinity=False))
+def test_fractions_and_floats_are_read_back(fraction, real):
+    assert (final_number(f"x = {fraction}"), float(final_number(f"({real!r})"))) == (fraction, real)
+
+
+@given(st.text("0123456789 ,./:^{}-+e%$\\frac"))
+def test_no_text_raises(text):
+    final_number(text)
+
+
+@pytest.mark.parametrize(
+    ("reply", "key", "tolerance", "outcome"),
+    [
+        ("So it is 50%.", "The share is 1/2.", {}, "pass"),
+        ("50%", "50", {}, "fail"),
+        ("-5", "5", {}, "fail"),
+        ("10000000000000001", "10000000000000000", {}, "fail"),
+        ("0.333", "1/3", {}, "fail"),
+        ("0.333", "1/3", {"number_relative_tolerance": 0.001}, "pass"),
+        ("0.3", "0", {"number_absolute_tolerance": 0.3}, "pass"),
+        ("0.31", "0", {"number_absolute_tolerance": 0.3}, "fail"),
+        ("I don't know.", "It is 5.", {}, "fail"),
+        ("5", "There is no answer.", {}, "unjudged"),
+        ('{"b": 5}', '{"a": 5}', {}, "fail"),
+    ],
+)
+def test_a_number_is_graded_within_its_tolerance(reply, key, tolerance, outcome):
+    verifiers = Verifiers.pin(VerifySettings(numbers=True, **tolerance))
+    assert (verifiers.grade()(request("?"), Reply(reply), Reply(key)).outcome, verifiers.slow) == (outcome, False)
