@@ -10,20 +10,25 @@ from prefect.states import Completed
 from mera.core import progress
 from mera.gate.report import Report
 from mera.tasks.gate import replay_gate
+from mera.tasks.grpo import reinforce_adapter
 from mera.tasks.ingest import ingest_paths, ingest_sources, plan_cycle, plan_if_due
 from mera.tasks.register import register_candidate
 from mera.tasks.release import offer_candidate
+from mera.tasks.report import write_report
 from mera.tasks.router import fit_router
+from mera.tasks.search import search_settings
 from mera.tasks.skills import update_skillbook
+from mera.tasks.teacher import replay_teacher
 from mera.tasks.train import train_adapter
+from mera.workload.course import Course
 from mera.workload.folder import BusyError, Workload
 from mera.workload.plan import Plan, TooLittleTrafficError
 
 
 @flow(name="mera-cycle", persist_result=False)
-def adaptation_cycle(folder: Path, paths: Sequence[str] = ()) -> tuple[int, Report]:
-    """Ingest the paths, then train, gate and register a candidate."""
-    workload = Workload.open(folder)
+def adaptation_cycle(folder: Path, paths: Sequence[str] = (), cycles: int | None = None) -> tuple[int, Report]:
+    """Ingest the paths, then train, gate and register a candidate. `cycles` stands in for `cycles.count`."""
+    workload = Workload.open(folder).with_cycles(cycles)
     with workload.lock("cycle", wait=False):
         ingest_paths(workload, paths)
         return _adapt(plan_cycle(workload))
@@ -47,10 +52,16 @@ def scheduled_cycle(folder: Path) -> State[None]:
 def _adapt(plan: Plan) -> tuple[int, Report]:
     """In this order the adapter sees the current skills, and the router sees the current student."""
     with plan.underway():
-        skillbook = update_skillbook(plan)
-        trained = train_adapter(plan, skillbook)
-        routing = fit_router(plan, trained)
-        report = replay_gate(plan, trained, routing)
+        course = Course(plan, replay_teacher(plan))
+        while course.next_cycle():
+            skillbook = update_skillbook(course)
+            search = search_settings(course, skillbook)
+            trained = train_adapter(course, skillbook, search)
+            course.add(trained, fit_router(course, trained))
+            if course.settings.grpo.max_minutes and (reinforced := reinforce_adapter(course, trained)):
+                course.add(reinforced, fit_router(course, reinforced))
+        judged = replay_gate(course)
+        report = write_report(course, judged, search)
         version = register_candidate(plan, report)
         offer_candidate(plan.workload, version)
     return version, report

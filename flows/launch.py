@@ -22,4 +22,4 @@ def run_cycle(workload: Workload, paths: Sequence[str] = ()) -> tuple[int, Repor
 
     services.wait()
     progress.report("Starting Prefect", 1)
-    return adaptation_cycle(workload.root, list(paths))
+    return adaptation_cycle(workload.root, list(paths), workload.settings.cycles.count)

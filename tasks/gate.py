@@ -1,48 +1,41 @@
-"""Stage 5: the joint replay gate."""
+"""The joint replay gate, which sees the best cycle and no other."""
+
+from dataclasses import replace
 
 from mera.gate.candidate import Contender, judge
-from mera.gate.looks import alpha_of
-from mera.gate.report import GateEvidence, Report, break_even_calls, notes_on, score
-from mera.routing.calibrate import Routing
 from mera.runtime.state import save_state
 from mera.tasks.stage import stage
-from mera.tasks.train import Trained
-from mera.workload.plan import Plan
+from mera.teaching.consistency import ask_again
+from mera.workload.course import Course
 from mera.workload.releasing import Releases
+from mera.workload.reporting import Judged
 
 
 @stage()
-def replay_gate(plan: Plan, trained: Trained, routing: Routing) -> Report:
-    return plan.cycle.once("gate", Report, lambda: _judge(plan, trained, routing))
+def replay_gate(course: Course) -> Judged:
+    return course.plan.once("gate", Judged, lambda: _judge(course))
 
 
-def _judge(plan: Plan, trained: Trained, routing: Routing) -> Report:
-    workload, settings, prices = plan.workload, plan.workload.settings.gate, plan.workload.settings.prices
+def _judge(course: Course) -> Judged:
+    plan, workload, best = course.plan, course.plan.workload, course.best
     Releases(workload).sync(may_replay=False)  # So that an alias just moved in MLflow counts.
     live = workload.live.read().champion
     champion = Contender.stored(workload.states / live.content_hash) if live else None
-    if routing.points:  # With none, nothing can be admitted, so the look is free.
+    if best.calibration.routing.points:  # With none, nothing can be admitted, so the look is free.
         workload.ledger.record(plan.look, plan.cycle.id)
-    judged = judge(trained.contender, routing, champion, plan.look, plan.data.splits["report"], settings, prices)
-    scores = score(judged.report_outcomes, prices)
-    content_hash = save_state(judged.state, trained.adapter, workload.states).name
+    again = ask_again(plan.look.slices, plan.teacher, plan.grading.grade) if plan.teacher else {}
+    judgement = judge(
+        course.contender(best.trained),
+        best.calibration.routing,
+        champion,
+        plan.look,
+        plan.data.splits["report"],
+        course.settings.gate,
+        plan.priced.prices,
+        replace(plan.grading, second_answers=again),
+    )
+    content_hash = save_state(judgement.state, course.folder(best.trained.adapter), workload.states).name
     workload.lineage.record(content_hash, plan.data, plan.look)
-    return Report(
-        **dict(scores),
-        verdict=judged.decision.verdict,
-        reason=judged.decision.reason,
-        content_hash=content_hash,
-        snapshot=plan.data.snapshot,
-        parent=live.version if live else None,
-        break_even_calls=break_even_calls(scores, trained.facts, prices),
-        prices=prices,
-        gate=GateEvidence(
-            settings=settings,
-            slices=len(plan.look.slices),
-            look=plan.look.number,
-            alpha=alpha_of(plan.look.number, settings.budget),
-            decision=judged.decision,
-        ),
-        training=trained.facts,
-        notes=notes_on(scores, plan.data, trained.facts, prices),
+    return Judged(
+        judgement=judgement, content_hash=content_hash, parent=live.version if live else None, asked_again=len(again)
     )

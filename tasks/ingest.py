@@ -1,4 +1,4 @@
-"""Stage 1: bring the lake up to date, and fix what this cycle works on."""
+"""Bring the lake up to date, and fix what this cycle works on."""
 
 from collections.abc import Sequence
 

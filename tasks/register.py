@@ -1,4 +1,4 @@
-"""Stage 6: the candidate goes to MLflow, whatever the verdict."""
+"""The candidate goes to MLflow, whatever the verdict."""
 
 from pathlib import Path
 

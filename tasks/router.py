@@ -1,13 +1,17 @@
-"""Stage 4: the router and the operating points."""
+"""The router and the operating points."""
 
-from mera.gate.candidate import calibrate
-from mera.routing.calibrate import Routing
+from mera.gate.candidate import Calibration, calibrate
 from mera.tasks.stage import stage
-from mera.tasks.train import Trained
-from mera.workload.plan import Plan
+from mera.workload.course import Course, Trained
 
 
 @stage(retries=1)
-def fit_router(plan: Plan, trained: Trained) -> Routing:
-    slices, settings = plan.data.splits["calibrate"], plan.workload.settings.gate
-    return plan.cycle.once("router", Routing, lambda: calibrate(trained.contender, slices, settings))
+def fit_router(course: Course, trained: Trained) -> Calibration:
+    plan, candidate = course.plan, course.contender(trained)
+    return course.once(
+        "router after GRPO" if trained.grpo else "router",
+        Calibration,
+        lambda: calibrate(
+            candidate, plan.data.splits["calibrate"], course.settings.gate, plan.embedder[0], plan.grading
+        ),
+    )

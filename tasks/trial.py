@@ -1,41 +1,91 @@
-"""What runs on the Ray worker. It imports no Prefect, so a worker needs none."""
+"""What runs on a Ray worker. It imports no Prefect, so a worker needs none."""
 
 import math
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from ray import tune
 
+from mera.core.slices import Slice
 from mera.core.values import Json
+from mera.gate.rewards import reward_for
 from mera.models.adapters import hash_adapter
 from mera.models.student import BaseModelRef
+from mera.runtime.state import State
 from mera.train.checkpoint import Checkpoint, Training
+from mera.train.grpo import reinforce
+from mera.train.grpo_settings import GrpoSettings, Reinforced
 from mera.train.packing import Example
 from mera.train.settings import TrainSettings
 from mera.train.sft import train_adapter
+from mera.verify.plugins import search_in
 
 _REPORT_SECONDS = 2
 
 
-def run_trial(config: Json, base: BaseModelRef, examples: Sequence[Example], resume: Checkpoint) -> None:
-    torch.set_num_threads(max(1, int(tune.get_context().get_trial_resources().head_cpus)))
-    reported = -math.inf
+def sft_trial(
+    config: Json, base: BaseModelRef, examples: Sequence[Example], resume: Checkpoint, start: Path | None
+) -> None:
+    with _working() as (folder, tell):
+        settings = TrainSettings(**config)
+        done = train_adapter(
+            base.folder(), examples, settings, folder, lambda now: tell(now.done, now.summary), resume, start
+        )
+        _hand_over(folder, done)
+
+
+def search_trial(config: Json, base: BaseModelRef, examples: Sequence[Example], held_out: Sequence[Example]) -> None:
+    """It reports at its rungs only. Tune ends it there if it has fallen behind."""
+    reported = 0
 
     def on_step(now: Training) -> None:
         nonlocal reported
+        for rung in range(reported + 1, len(now.held_out_losses) + 1):
+            reported, losses = rung, now.held_out_losses[:rung]
+            figures = {"rung": rung, "loss": losses[-1], "losses": losses}
+            tune.report(figures | {"share_done": now.done, "detail": f"held-out loss {losses[-1]:.3f}"})
+
+    with _working() as (folder, _):
+        train_adapter(base.folder(), examples, TrainSettings(**config), folder, on_step, held_out=held_out)
+
+
+def grpo_trial(
+    config: Json, state: State, start: Path, slices: Sequence[Slice], prompts: Sequence[list[int]], plugins: Path
+) -> None:
+    search_in(plugins)
+    reward, settings = reward_for(state, slices, state.verifiers.grade()), GrpoSettings(**config)
+    with _working() as (folder, tell):
+
+        def on_step(now: Reinforced) -> None:
+            tell(now.done, f"{now.groups:,} prompts, reward {now.last_reward or 0:.2f}")
+
+        base = state.base.folder()
+        _hand_over(
+            folder, reinforce(base, start, prompts, reward, settings, state.limits.answer_tokens, folder, on_step)
+        )
+
+
+@contextmanager
+def _working() -> Iterator[tuple[Path, Callable[[float, str], None]]]:
+    """A folder for the adapter, and a way to report progress as often as one likes."""
+    torch.set_num_threads(max(1, int(tune.get_context().get_trial_resources().head_cpus)))
+    reported = -math.inf
+
+    def tell(done: float, detail: str) -> None:
+        nonlocal reported
         if time.monotonic() - reported > _REPORT_SECONDS:
             reported = time.monotonic()
-            tune.report({"loss": now.loss, "training": now.model_dump_json()})
+            tune.report({"share_done": done, "detail": detail})
 
     with tempfile.TemporaryDirectory() as folder:
-        done = train_adapter(base.folder(), examples, TrainSettings(**config), Path(folder), on_step, resume)
-        # Hashed where it was written, so that damage on the way back can't pass as the trained adapter.
-        metrics = {
-            "loss": done.loss,
-            "training": done.model_dump_json(),
-            "adapter_files": hash_adapter(Path(folder)),
-        }
-        tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+        yield Path(folder), tell
+
+
+def _hand_over(folder: Path, done: Training | Reinforced) -> None:
+    # Hashed where it was written, so that damage on the way back can't pass as the trained adapter.
+    metrics = {"share_done": 1, "detail": "", "result": done.model_dump_json(), "adapter_files": hash_adapter(folder)}
+    tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(str(folder)))

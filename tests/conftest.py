@@ -11,6 +11,9 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 for name in [name for name in os.environ if name.startswith("MERA_")]:
     del os.environ[name]
 
+# Tests download nothing.
+os.environ["MERA_ROUTING__EMBEDDING_MODEL"] = ""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 

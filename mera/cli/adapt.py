@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from mera.cli.reports import report_text
 from mera.cli.session import Session, command
-from mera.cli.text import report_text
 from mera.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,6 +24,10 @@ format_version = 1
 [student]
 model = "{student}"
 
+[skills]
+effect_slices = 12
+max_minutes = 0.25
+
 [train]
 max_minutes = 4
 
@@ -32,17 +36,21 @@ max_slices = 400
 
 [gate]
 report_slices = 500
+arm_slices = 40
 """
 
 
 @command
 @click.argument("paths", metavar="[PATH]...", nargs=-1)
-def cycle(session: Session, paths: tuple[str, ...]) -> None:
+@click.option(
+    "--cycles", metavar="N", type=click.IntRange(1, 100), help="Learn for up to N cycles, and gate the best one."
+)
+def cycle(session: Session, paths: tuple[str, ...], cycles: int | None) -> None:
     """Train, gate and register a candidate, after ingesting any PATH."""
     from mera.flows.launch import run_cycle
 
     with session.workload() as workload:
-        version, report = run_cycle(workload, session.locate(paths))
+        version, report = run_cycle(workload.with_cycles(cycles), session.locate(paths))
     step = "promote" if report.verdict == "admitted" else "report"
     _show(session, version, report, f"Next: {session.command(f'{step} {version}')}")
 

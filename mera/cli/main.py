@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from mera.cli import adapt, adapters, data, releases, scheduling, serving, versions
+from mera.cli import adapt, adapters, data, releases, scheduling, serving, skills, versions
 from mera.cli.session import Session, json_option
 from mera.cli.terminal import silence_exit
 from mera.cli.text import printable
@@ -26,6 +26,7 @@ _COMMANDS = [
     adapt.cycle,
     versions.replay,
     versions.report,
+    skills.skills,
     releases.status,
     releases.promote,
     releases.canary,

@@ -1,9 +1,11 @@
 """Commands that inspect registered versions."""
 
+from statistics import mode
+
 import click
 
+from mera.cli.reports import analysis_text, evidence_text, report_text, scores_text
 from mera.cli.session import Session, command
-from mera.cli.text import evidence_text, report_text, scores_text
 from mera.core.errors import InputError
 
 
@@ -16,7 +18,8 @@ def report(session: Session, version: str | None) -> None:
     with session.workload() as workload:
         found = workload.registry().version(version)
         stored = Report.load(workload.report_path(found.report_id))
-    session.show(stored.model_dump(mode="json"), f"{report_text(found.number, stored)}\n\n{evidence_text(stored)}")
+    parts = (report_text(found.number, stored), evidence_text(stored), analysis_text(stored))
+    session.show(stored.model_dump(mode="json"), "\n\n".join(filter(None, parts)))
 
 
 @command
@@ -41,7 +44,8 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
             raise InputError(f"There are no calls to replay in {', '.join(paths)}. {skipped}".strip())
         in_train = count_in_train(workload.lake.head(), slices)
         student = Student(state, state.load_model(adapter_of(folder)))
-        scores = score(replay_slices(student, state.verifiers.grade(), slices, "Replaying"), workload.settings.prices)
+        prices = workload.priced(mode(str(slice.request.body.get("model")) for slice in slices)).prices
+        scores = score(replay_slices(student, state.verifiers.grade(), slices, "Replaying"), prices)
     text = f"Version {found.number} on {scores.slices:,} calls:\n{scores_text(scores)}\n{skipped}".strip()
     if in_train:
         text += f"\n{in_train:,} of these calls are in the train split, so the figures flatter the student."

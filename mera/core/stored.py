@@ -1,6 +1,8 @@
 """Files that outlive a release: versioned, written atomically, never pickled."""
 
+import json
 import os
+import tomllib
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +12,8 @@ from typing import Self
 import orjson
 from pydantic import BaseModel
 
-from mera.core.errors import MeraError, brief
+from mera.core.errors import InputError, MeraError, brief
+from mera.core.values import Json
 
 
 class Record(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -38,6 +41,15 @@ class Document(Record, frozen=True):
             return cls.model_validate(data)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise MeraError(f"{path} can't be read: {brief(error)}. Restore it from a backup.") from error
+
+
+def read_toml(path: Path) -> Json:
+    raw = path.read_bytes()
+    try:
+        # Windows editors and shells save with a byte-order mark, or as UTF-16.
+        return tomllib.loads(raw.decode(json.detect_encoding(raw)))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
 
 
 @contextmanager

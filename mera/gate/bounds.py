@@ -63,6 +63,14 @@ class Drop:
     def lower(self, alpha: float) -> float:
         return -Drop(self.slices, self.wins, self.losses, self.inflation).upper(alpha)
 
+    def loss_limits(self, alpha: float) -> tuple[float, float]:
+        """Clopper-Pearson's for the share of losses alone, each at level `alpha`."""
+        from scipy.special import betaincinv
+
+        n, losses = self.slices / self.inflation, self.losses / self.inflation
+        low = betaincinv(losses, n - losses + 1, alpha) if losses else 0.0
+        return float(low), float(betaincinv(losses + 1, n - losses, 1 - alpha)) if losses < n else 1.0
+
     def slices_needed(self, margin: float, alpha: float) -> int | None:
         """How many slices in all would prove the margin, if they kept these rates. None if no number would."""
 

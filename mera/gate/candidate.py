@@ -6,14 +6,15 @@ from pathlib import Path
 
 from mera.core.errors import BrokenStateError
 from mera.core.slices import Slice
-from mera.core.verdict import Grade
+from mera.core.stored import Record
 from mera.gate.cost import ATTEMPT_COST, Prices
 from mera.gate.decide import Decision, GateSettings, decide
 from mera.gate.looks import Look
-from mera.gate.replay import Outcome, replay
+from mera.gate.replay import Grading, Outcome, Remembering, share
 from mera.models.protocol import Model
+from mera.models.student import BaseModelRef
 from mera.routing.calibrate import Routing, Trial, fit_routing
-from mera.routing.router import OperatingPoint, features
+from mera.routing.router import OperatingPoint
 from mera.runtime.cascade import Attempt, Student
 from mera.runtime.state import State, adapter_of, open_state
 
@@ -34,29 +35,43 @@ class Contender:
         return cls(state, lambda: state.load_model(adapter_of(folder)))
 
 
-@dataclass(frozen=True)
-class Judgement:
+class Calibration(Record, frozen=True):
+    routing: Routing = Routing()
+    outcomes: tuple[Outcome, ...] = ()
+    """On the calibrate split, with the student tried on everything."""
+
+
+class Judgement(Record, frozen=True):
     state: State
     """At the operating point that the gate chose."""
     decision: Decision
-    report_outcomes: list[Outcome]
+    report_outcomes: tuple[Outcome, ...]
+    open_outcomes: tuple[Outcome, ...] = ()
+    """On the report split too, with the student tried on everything and no threshold on its confidence."""
 
 
-def calibrate(candidate: Contender, slices: Sequence[Slice], settings: GateSettings) -> Routing:
+def calibrate(
+    candidate: Contender,
+    slices: Sequence[Slice],
+    settings: GateSettings,
+    embedder: BaseModelRef | None = None,
+    grading: Grading | None = None,
+) -> Calibration:
     """Try the student on everything, and fit the router to how it did."""
     try:
         student = Student(candidate.state.at(OperatingPoint()), candidate.load())
     except BrokenStateError:
-        return Routing()  # The gate meets the same error, and refuses with it.
-    outcomes = replay(student, candidate.state.verifiers.grade(), slices, "Calibrating the router")
+        return Calibration()  # The gate meets the same error, and refuses with it.
+    outcomes = (grading or Grading.of(candidate.state)).replay(student, slices, "Calibrating the router")
     trials = [
-        Trial(o.tape_id, features(slice.request, o.signature), o.confidence, o.student_right)
+        Trial(o.tape_id, slice.request, o.signature, o.confidence, o.student_right, o.weight)
         for slice, o in zip(slices, outcomes, strict=True)
         if o.student_usage
     ]
     # The gate must prove the margin, so it tends to settle where about half of it is used.
-    tolerated = settings.max_quality_drop / 2 * len(slices) / max(1, len(trials))
-    return fit_routing(trials, tolerated, ATTEMPT_COST)
+    tried = share(outcomes, lambda o: o.student_usage is not None)
+    routing = fit_routing(trials, settings.max_quality_drop / 2 / (tried or 1), ATTEMPT_COST, embedder)
+    return Calibration(routing=routing, outcomes=tuple(outcomes))
 
 
 def judge(
@@ -67,29 +82,39 @@ def judge(
     report_slices: Sequence[Slice],
     settings: GateSettings,
     prices: Prices,
+    grading: Grading | None = None,
 ) -> Judgement:
     state = candidate.state.model_copy(update={"router": routing.router})
-    grade = state.verifiers.grade()
-    rival = replay_contender(champion, grade, look.slices, "Replaying the champion") if champion else None
+    grading = grading or Grading.of(state)
+    rival = replay_contender(champion, grading, look.slices, "Replaying the champion") if champion else None
     try:
-        model = candidate.load()
+        model = Remembering(candidate.load())
     except BrokenStateError as error:
-        outcomes = replay(_absent, grade, report_slices, "Scoring the report split")
-        return Judgement(state.at(None), Decision(verdict="rejected", reason=str(error)), outcomes)
+        absent = grading.replay(_absent, report_slices, "Scoring the report split")
+        refusal = Decision(verdict="rejected", reason=str(error))
+        return Judgement(state=state.at(None), decision=refusal, report_outcomes=tuple(absent))
 
     loosest = state.at(routing.points[-1] if routing.points else None)
-    outcomes = replay(Student(loosest, model), grade, look.slices, "Replaying the gate split")
+    outcomes = grading.replay(Student(loosest, model), look.slices, "Replaying the gate split")
     decision = decide(outcomes, routing.points, rival, look.number, settings, prices)
     final = state.at(decision.chosen.point if decision.chosen else None)
-    return Judgement(final, decision, replay(Student(final, model), grade, report_slices, "Scoring the report split"))
+    unrouted = Student(candidate.state.at(OperatingPoint()), model)
+    return Judgement(
+        state=final,
+        decision=decision,
+        open_outcomes=tuple(grading.replay(unrouted, report_slices, "Scoring the report split")),
+        report_outcomes=tuple(grading.replay(Student(final, model), report_slices, "")),
+    )
 
 
-def replay_contender(contender: Contender, grade: Grade, slices: Sequence[Slice], stage: str) -> list[Outcome] | None:
+def replay_contender(
+    contender: Contender, grading: Grading, slices: Sequence[Slice], stage: str
+) -> list[Outcome] | None:
     try:
         student = Student(contender.state, contender.load())
     except BrokenStateError:
         return None  # It can't serve, so the teacher is what the candidate would replace.
-    return replay(student, grade, slices, stage)
+    return grading.replay(student, slices, stage)
 
 
 async def _absent(request: object, /) -> Attempt:

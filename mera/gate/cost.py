@@ -20,6 +20,8 @@ class Prices(Record, frozen=True):
     student_input: float = Field(0.1, ge=0, description="Of the student's own, shorter prompt.")
     student_output: float = Field(0.4, ge=0, description="Charged for dropped answers too.")
     training_per_hour: float = Field(1.0, ge=0, description="Dollars, for the break-even figure.")
+    hosting_per_hour: float = Field(0, ge=0, description="Dollars for serving the student, beyond its tokens' price.")
+    model: str | None = Field(None, description="Whose list prices fill in unset teacher prices. Unset: the teacher's.")
 
     def teacher(self, usage: Usage) -> float:
         fresh = usage.input_tokens - usage.cached_tokens
@@ -34,10 +36,13 @@ def teacher_dollars(outcomes: Sequence[Outcome], prices: Prices) -> float:
     return sum(outcome.weight * prices.teacher(outcome.teacher_usage) for outcome in outcomes)
 
 
-def cost_ratio(outcomes: Sequence[Outcome], prices: Prices) -> float:
+def cascade_dollars(outcomes: Sequence[Outcome], prices: Prices) -> float:
     attempts = sum(o.weight * prices.student(o.student_usage) for o in outcomes if o.student_usage)
-    fallbacks = sum(weight * prices.teacher(usage) for weight, usage in _fallback_usage(outcomes))
-    return (attempts + fallbacks) / teacher_dollars(outcomes, prices)
+    return attempts + sum(weight * prices.teacher(usage) for weight, usage in _fallback_usage(outcomes))
+
+
+def cost_ratio(outcomes: Sequence[Outcome], prices: Prices) -> float:
+    return cascade_dollars(outcomes, prices) / teacher_dollars(outcomes, prices)
 
 
 def _fallback_usage(outcomes: Sequence[Outcome]) -> Iterator[tuple[float, Usage]]:
@@ -56,5 +61,10 @@ def _fallback_usage(outcomes: Sequence[Outcome]) -> Iterator[tuple[float, Usage]
             missed.discard(tape)
 
 
+def call_cost(outcome: Outcome, attempt_cost: float = ATTEMPT_COST) -> float:
+    """In teacher's calls."""
+    return attempt_cost * (outcome.student_usage is not None) + (not outcome.served)
+
+
 def cost_ratio_1_to_10(outcomes: Sequence[Outcome]) -> float:
-    return share(outcomes, lambda o: ATTEMPT_COST * (o.student_usage is not None) + (not o.served))
+    return share(outcomes, call_cost)

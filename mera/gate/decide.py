@@ -23,6 +23,7 @@ class GateSettings(Record, frozen=True):
     min_saving: float = Field(0.05, ge=0, lt=1, description="A share of the champion's cost, or the teacher's.")
     max_slices: int = Field(2000, ge=1, description="The most recent slices of the gate split to judge on.")
     report_slices: int = Field(1500, ge=1, description="The most recent slices of the report split to score.")
+    arm_slices: int = Field(100, ge=0, description="Of those, for the four arms. Each is answered up to 3 more times.")
 
     @property
     def budget(self) -> float:

@@ -48,4 +48,4 @@ def judged_skills(book: SkillBook, look: Look) -> SkillBook:
             f"No signature with a skill has {MIN_SIGNATURE_TAPES} tapes in the gate split, so none could be served. "
             "Ingest more calls with the current prompt."
         )
-    return SkillBook(skills=skills, redacted=book.redacted)
+    return book.with_skills(skills)

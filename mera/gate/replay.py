@@ -1,15 +1,20 @@
 """Run the cascade over recorded slices, with the recording standing in for the teacher."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from mera.core import progress
 from mera.core.chat import Request
 from mera.core.slices import Slice, Usage
 from mera.core.verdict import Grade
+from mera.models.answers import write_answer
+from mera.models.protocol import Chat, Completion, Model
 from mera.routing.router import OperatingPoint
 from mera.runtime.cascade import NOT_CONFIDENT, Answerer, Attempt, run_cascade
+from mera.runtime.state import State
 from mera.verify.verifiers import grade_slice
 
 
@@ -29,6 +34,9 @@ class Outcome:
     """An answer that can't be graded is not right."""
     reason: str = ""
     weight: float = 1.0
+    draft: str | None = None
+    """What the student wrote, served or not. None where that was unfinished or unreadable."""
+    draft_right: bool = False
 
     @property
     def served(self) -> bool:
@@ -49,23 +57,57 @@ class Outcome:
         return replace(self, confidence=None, reason=NOT_CONFIDENT)
 
 
+class Remembering:
+    """Answers each chat once, so that a state can be replayed at a second operating point for nothing."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._answers: dict[Chat, Completion] = {}
+
+    async def complete(self, chat: Chat, /) -> Completion:
+        if chat not in self._answers:
+            self._answers[chat] = await self._model.complete(chat)
+        return self._answers[chat]
+
+
+@dataclass(frozen=True)
+class Grading:
+    """How a cycle grades its replays."""
+
+    grade: Grade
+    threads: int = 1
+    second_answers: Mapping[str, bool] = field(default_factory=dict)
+    """By slice, whether the teacher passed when asked again. Elsewhere its recorded answer stands for it."""
+
+    @classmethod
+    def of(cls, state: State) -> "Grading":
+        return cls(state.verifiers.grade())
+
+    def replay(self, student: Answerer, slices: Sequence[Slice], stage: str) -> list[Outcome]:
+        outcomes = asyncio.run(replay_async(student, self.grade, slices, stage, len(slices), self.threads))
+        again = (self.second_answers.get(slice.id) for slice in slices)
+        pairs = zip(outcomes, again, strict=True)
+        return [o if right is None else replace(o, teacher_right=right) for o, right in pairs]
+
+
 def share(outcomes: Sequence[Outcome], value: Callable[[Outcome], float]) -> float:
     """The mean over the calls that the outcomes stand for."""
     return sum(o.weight * value(o) for o in outcomes) / sum(o.weight for o in outcomes)
 
 
 def replay(student: Answerer, grade: Grade, slices: Sequence[Slice], stage: str) -> list[Outcome]:
-    """One outcome per slice, in order. `stage` names the work in progress reports."""
-    return asyncio.run(replay_async(student, grade, slices, stage, len(slices)))
+    """One outcome per slice, in order. `stage`, unless empty, names the work in progress reports."""
+    return Grading(grade).replay(student, slices, stage)
 
 
 async def replay_async(
-    student: Answerer, grade: Grade, slices: Sequence[Slice], stage: str, at_once: int
+    student: Answerer, grade: Grade, slices: Sequence[Slice], stage: str, at_once: int, graders: int = 1
 ) -> list[Outcome]:
     finished = instant = 0
+    report = progress.report if stage else lambda *_: None
     turns = asyncio.Semaphore(at_once)
 
-    async def one(slice: Slice) -> Outcome:
+    async def one(slice: Slice) -> Attempt:
         async def teacher(request: Request, /) -> Attempt:
             return Attempt("teacher", slice.output, usage=slice.usage)
 
@@ -76,16 +118,23 @@ async def replay_async(
         finished += attempt.usage is not None
         instant += attempt.usage is None
         if attempt.usage is not None:
-            progress.report(stage, finished / (len(slices) - instant), f"{finished + instant:,} of {len(slices):,}")
-        return _outcome(slice, attempt, grade)
+            report(stage, min(0.999, finished / (len(slices) - instant)), f"{finished + instant:,} of {len(slices):,}")
+        return attempt
 
-    progress.report(stage, 0)
-    outcomes = await asyncio.gather(*map(one, slices))
-    progress.report(stage, 1, f"{len(slices):,} slices")
+    def grade_all(attempts: Sequence[Attempt]) -> list[Outcome]:
+        with ThreadPoolExecutor(graders) as pool:
+            return list((pool.map if graders > 1 else map)(partial(_outcome, grade), slices, attempts))
+
+    report(stage, 0)
+    # A grade may wait on a sandbox or a judge, and the gateway replays on the loop that it serves from.
+    outcomes = await asyncio.to_thread(grade_all, await asyncio.gather(*map(one, slices)))
+    report(stage, 1, f"{len(slices):,} slices")
     return outcomes
 
 
-def _outcome(slice: Slice, attempt: Attempt, grade: Grade) -> Outcome:
+def _outcome(grade: Grade, slice: Slice, attempt: Attempt) -> Outcome:
+    draft = attempt.reply or attempt.draft
+    draft_right = draft is not None and grade_slice(grade, slice, draft).outcome == "pass"
     recorded = grade_slice(grade, slice, slice.output).outcome
     return Outcome(
         tape_id=slice.tape_id,
@@ -95,7 +144,9 @@ def _outcome(slice: Slice, attempt: Attempt, grade: Grade) -> Outcome:
         teacher_right=recorded != "fail",
         student_usage=attempt.usage,
         confidence=attempt.confidence,
-        student_right=attempt.reply is not None and grade_slice(grade, slice, attempt.reply).outcome == "pass",
+        student_right=attempt.reply is not None and draft_right,
         reason=attempt.reason,
         weight=slice.weight,
+        draft=None if draft is None else write_answer(slice.request, draft),
+        draft_right=draft_right,
     )

@@ -1,13 +1,16 @@
 """The figures that a user reads: what a state saves, and at what risk."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mera.core.stored import Document, Record
+from mera.gate.analysis import Analysis
 from mera.gate.cost import Prices, cost_ratio, cost_ratio_1_to_10
+from mera.gate.cycles import CycleFacts, TrainingFacts, TrialFacts
 from mera.gate.decide import Decision, GateSettings, Ruling
 from mera.gate.replay import Outcome, share
+from mera.models.teacher_budget import Spend
+from mera.teaching.replay import TeachingFacts
 from mera.traces.dataset import Dataset
 
 
@@ -85,16 +88,12 @@ class GateEvidence(Record, frozen=True):
     decision: Decision
 
 
-class TrainingFacts(Record, frozen=True):
-    student: str
-    backend: str
-    packed: bool
-    """False where the architecture can't share prefixes, and so ran row by row."""
-    examples: int
-    examples_seen: int
-    left_out: dict[str, int]
-    seconds: float
-    loss: float
+class TeacherFacts(Record, frozen=True):
+    replay: TeachingFacts
+    spend: Spend
+    """Since the cycle last started or resumed."""
+    asked_again: int
+    """Slices of the gate and report splits on which its agreement with itself was measured."""
 
 
 class Report(Scores, Document, frozen=True):
@@ -111,23 +110,44 @@ class Report(Scores, Document, frozen=True):
     gate: GateEvidence
     training: TrainingFacts
     notes: tuple[str, ...]
+    cycles: tuple[CycleFacts, ...] = ()
+    trials: tuple[TrialFacts, ...] = ()
+    teacher: TeacherFacts | None = None
+    analysis: Analysis | None = None
+    """Reports from before there was one have none."""
 
 
-def break_even_calls(scores: Scores, training: TrainingFacts, prices: Prices) -> int | None:
-    spent = training.seconds / 3600 * prices.training_per_hour
-    return math.ceil(spent / scores.saving_per_1000_calls * 1000) if scores.saving_per_1000_calls > 0 else None
+def with_second_answers(scores: Scores, outcomes: Mapping[str, Outcome], again: Mapping[str, bool]) -> Scores:
+    """The teacher's quality becomes that of its fresh answers on a sample, for the calls that it keeps as well.
+
+    Those are the hard calls, so they are estimated apart from the student's.
+    """
+    total = sum(outcome.weight for outcome in outcomes.values())
+    quality, teacher_quality = scores.quality, scores.teacher_quality
+    for served in (True, False):
+        group = {id: o for id, o in outcomes.items() if o.gradable and o.served == served}
+        if sample := {id: o for id, o in group.items() if id in again}:
+            lost = sum(o.weight * (o.teacher_right - again[id]) for id, o in sample.items())
+            change = lost / sum(o.weight for o in sample.values()) * sum(o.weight for o in group.values()) / total
+            teacher_quality, quality = teacher_quality - change, quality - change * (not served)
+    return scores.model_copy(update={"quality": quality, "teacher_quality": teacher_quality})
 
 
-def notes_on(scores: Scores, data: Dataset, training: TrainingFacts, prices: Prices) -> tuple[str, ...]:
+def notes_on(scores: Scores, data: Dataset, training: TrainingFacts, teacher: TeacherFacts | None) -> tuple[str, ...]:
     """What a reader needs in order not to over-read the figures."""
     left_out = "; ".join(f"{n:,} {reason}" for reason, n in list(training.left_out.items())[:3])
     openings = {slice.tape_id: slice for slice in reversed(data.splits["report"])}.values()
     midway = sum(any(m["role"] == "assistant" for m in slice.request.messages) for slice in openings) / len(openings)
+    again, stopped = (teacher.asked_again, teacher.replay.stopped) if teacher else (0, None)
     notes = {
         f"{midway:.0%} of tapes start in mid-conversation. If your agent trims its history, log a conversation_id: "
         "without one, a conversation is spread over the splits and these figures are too good.": midway > 0.2,
         "Where the recorded answer is the only key, quality is agreement, not accuracy. The teacher is taken "
-        "to agree with itself every time, so the verdict is conservative.": True,
+        "to agree with itself every time, so the verdict is conservative.": not again,
+        f"Where the recorded answer is the only key, quality is agreement, not accuracy. The teacher was asked again "
+        f"on {again:,} slices, which gives the two quality figures. The gate takes it to agree with itself on the "
+        "other slices, and the intervals and baselines on all.": again,
+        f"Teacher replay stopped early. {stopped}": stopped,
         f"{scores.ungradable_share:.0%} of calls can't be graded (free text or a cut-off answer). They stay with the "
         "teacher, and count as errors if the student takes one.": scores.ungradable_share,
         "Calls that the champion could have taken are judged on the gateway's holdout, each weighted by one over its "
@@ -135,7 +155,6 @@ def notes_on(scores: Scores, data: Dataset, training: TrainingFacts, prices: Pri
         f"{data.other_api:,} calls came through /v1/responses or /v1/messages, which the gateway always passes to the "
         "teacher. The saving assumes that they are sent as chat completions.": data.other_api,
         f"Token counts are estimated for {scores.estimated_usage_share:.0%} of calls.": scores.estimated_usage_share,
-        "Dollars use placeholder prices. Set yours under [prices] in mera.toml.": prices == Prices(),
         f"{data.seen_in_train:,} held-out slices repeat a training request, and were left out.": data.seen_in_train,
         f"{data.superseded:,} held-out slices have a prompt that was since edited, and were left out.": data.superseded,
         f"Training left out {sum(training.left_out.values()):,} slices: {left_out}.": left_out,

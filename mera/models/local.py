@@ -12,16 +12,17 @@ from mera.models.tokens import ChatTokenizer
 
 
 class LocalModel:
-    def __init__(self, base: Path, adapter: Path, limits: Limits, probe: Probe | None = None) -> None:
+    def __init__(self, base: Path, adapter: Path | None, limits: Limits, probe: Probe | None = None) -> None:
         self.backend = backend_name()
         self._tokenizer = ChatTokenizer(base)
         self._limits = limits
-        prompts = probe.prompts if probe else probe_prompts(self._tokenizer)
         network = load_base(base)
-        bare = read_probe(network, prompts)
-        network = merge_adapter(network, adapter)
-        seen = Probe(prompts=prompts, bare=bare, adapted=read_probe(network, prompts))
-        check_probe(probe, seen, adapter, self.backend)
+        if adapter:  # Only the report's untrained arms have none.
+            prompts = probe.prompts if probe else probe_prompts(self._tokenizer)
+            bare = read_probe(network, prompts)
+            network = merge_adapter(network, adapter)
+            seen = Probe(prompts=prompts, bare=bare, adapted=read_probe(network, prompts))
+            check_probe(probe, seen, adapter, self.backend)
         self._engine = Engine(batch_for(network), self._tokenizer.terminator, limits.answer_tokens)
 
     async def complete(self, chat: Chat, /) -> Completion:

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 
 from mera.core.errors import InputError
 from mera.gate.report import Report
+from mera.release.children import log_children
 from mera.release.live import Released
 
 ALIASES = ("champion", "canary", "previous")
@@ -68,6 +69,7 @@ class Registry:
             ],
             params=[Param(key, value) for key, value in params.items()],
         )
+        log_children(client, run, report)
         client.log_dict(run.run_id, report.model_dump(mode="json"), "report.json")
         with tempfile.TemporaryDirectory() as scratch:
             mlflow.pyfunc.save_model(

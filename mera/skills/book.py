@@ -1,6 +1,8 @@
 """What a state knows about each signature."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Literal
 
 from pydantic import Field
 
@@ -13,18 +15,29 @@ from mera.traces.privacy.finding import Kind
 from mera.traces.signatures import Matcher, Signature
 from mera.verify.stand_ins import check_stand_ins
 
+Line = tuple[Literal["pitfalls", "patterns", "exemplars"], str]
+"""A piece of a skill's text that must earn its place."""
+_LABELS = {"pitfalls": "Avoid", "patterns": "Do", "exemplars": "Example"}
+
 
 class SkillSettings(Record, frozen=True):
     max_tokens: int = Field(64, ge=0, description="Of each signature's text. Every training step pays for them.")
     max_exemplars: int = Field(4, ge=0, description="Per signature.")
     max_pitfalls: int = Field(4, ge=0, description="Per signature.")
+    max_patterns: int = Field(4, ge=0, description="Per signature. Only the teacher writes these.")
     min_examples: int = Field(20, ge=1, description="A signature with fewer verified answers gets no skill.")
+    distil: bool = Field(False, description="Ask the teacher to propose pitfalls and patterns.")
+    effect_slices: int = Field(24, ge=0, description="Per signature, to measure a line on. 0 takes all lines that fit.")
+    max_minutes: float = Field(0.5, gt=0, description="For measuring, in each cycle. Lines left unmeasured wait.")
 
 
 class Skill(Record, frozen=True):
     signature: Signature
     instructions: str = ""
+    pinned: tuple[str, ...] = ()
+    """A person's lines, which no cycle changes."""
     pitfalls: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
     exemplars: tuple[str, ...] = ()
     grounded: tuple[str, ...] = ()
     """Fields that must be copied from the conversation."""
@@ -32,10 +45,35 @@ class Skill(Record, frozen=True):
     """Whether some grade can judge this signature's free text. If not, the student may not serve any."""
 
     @property
+    def lines(self) -> list[Line]:
+        return [
+            *(("pitfalls", text) for text in self.pitfalls),
+            *(("patterns", text) for text in self.patterns),
+            *(("exemplars", text) for text in self.exemplars),
+        ]
+
+    @property
+    def pieces(self) -> list[str]:
+        return list(filter(None, [self.instructions, *self.pinned, *map(written, self.lines)]))
+
+    @property
     def text(self) -> str:
-        pitfalls = (f"Avoid: {pitfall}" for pitfall in self.pitfalls)
-        exemplars = (f"Example: {exemplar}" for exemplar in self.exemplars)
-        return "\n".join(filter(None, [self.instructions, *pitfalls, *exemplars]))
+        return "\n".join(self.pieces)
+
+    def with_lines(self, lines: Sequence[Line]) -> "Skill":
+        return self.model_copy(update={kind: tuple(text for k, text in lines if k == kind) for kind in _LABELS})
+
+    def fits(self, settings: SkillSettings, count_tokens: Callable[[str], int]) -> bool:
+        return (
+            len(self.pitfalls) <= settings.max_pitfalls
+            and len(self.patterns) <= settings.max_patterns
+            and len(self.exemplars) <= settings.max_exemplars
+            and count_tokens(self.text) <= settings.max_tokens
+        )
+
+
+def written(line: Line) -> str:
+    return f"{_LABELS[line[0]]}: {line[1]}"
 
 
 class SkillBook(Record, frozen=True):
@@ -51,6 +89,9 @@ class SkillBook(Record, frozen=True):
             return None
         skill = self.skills[match.signature]
         return skill, render(request, skill.text, match.values)
+
+    def with_skills(self, skills: dict[str, Skill]) -> "SkillBook":
+        return SkillBook(skills=skills, redacted=self.redacted)
 
     def knows(self, request: Request) -> bool:
         return self._matcher.match(request) is not None

@@ -1,8 +1,9 @@
-"""Build the SkillBook from the train split, with no model."""
+"""Draft each signature's skill from the train split, with no model."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 
 from mera.core.chat import Reply, text_of
@@ -11,7 +12,7 @@ from mera.core.values import Json, parse_container
 from mera.core.verdict import Verdict
 from mera.models.answers import write_answer
 from mera.models.render import render
-from mera.skills.book import Skill, SkillBook, SkillSettings
+from mera.skills.book import Line, Skill, SkillBook, SkillSettings
 from mera.traces.dataset import Dataset
 from mera.verify.agreement import is_free_text, shape_of
 from mera.verify.grounding import learn_grounded
@@ -20,54 +21,61 @@ _MIN_PITFALL_TAPES = 2
 _PITFALL_CHARS = 80
 
 
-def build_skillbook(
-    train: Sequence[tuple[Slice, Verdict]],
-    data: Dataset,
-    settings: SkillSettings,
-    count_tokens: Callable[[str], int],
-) -> SkillBook:
-    """`train` pairs each slice with the verdict on its recorded answer."""
+@dataclass(frozen=True)
+class Draft:
+    """A signature's skill before any line has earned a place in it."""
+
+    skill: Skill
+    proposals: list[Line]
+    """Likeliest to help first."""
+    train: list[tuple[Slice, Verdict]]
+
+    def filled(self, settings: SkillSettings, count_tokens: Callable[[str], int]) -> Skill:
+        skill = self.skill
+        for line in self.proposals:
+            if (grown := skill.with_lines([*skill.lines, line])).fits(settings, count_tokens):
+                skill = grown
+        return skill
+
+
+def draft_skills(
+    train: Sequence[tuple[Slice, Verdict]], data: Dataset, settings: SkillSettings, count_tokens: Callable[[str], int]
+) -> dict[str, Draft]:
+    """`train` pairs each slice with the verdict on its answer."""
     groups: dict[str, list[tuple[Slice, Verdict]]] = defaultdict(list)
     for slice, verdict in train:
         groups[slice.signature].append((slice, verdict))
-    skills = {}
+    drafts = {}
     for id, group in sorted(groups.items()):
         verified = [slice for slice, verdict in group if verdict.outcome == "pass"]
         if len(verified) < settings.min_examples:
             continue
+        # The name tells the adapter's signatures apart, now that their fixed instructions are left out.
+        name = f"Task {id[:4]}."
+        openings = (f"{name} {answer_format(group)}", name)
         skill = Skill(
             signature=data.signatures[id],
+            instructions=next((text for text in openings if count_tokens(text) <= settings.max_tokens), ""),
             grounded=learn_grounded((slice.request, slice.output) for slice in verified),
             free_text=any(is_free_text(slice.output) for slice in verified),
         )
-        pitfalls = _pitfalls(group)[: settings.max_pitfalls]
-        exemplars = _exemplars(verified, [slice for slice, _ in group])[: settings.max_exemplars]
-        # The name tells the adapter's signatures apart, now that their fixed instructions are left out.
-        name = f"Task {id[:4]}."
-        for change in _additions(name, _format(verified, group), exemplars, pitfalls):
-            if count_tokens((grown := change(skill)).text) <= settings.max_tokens:
-                skill = grown
-        skills[id] = skill
+        pitfalls: list[Line] = [("pitfalls", text) for text in _pitfalls(group)]
+        exemplars: list[Line] = [("exemplars", text) for text in _exemplars(verified, [slice for slice, _ in group])]
+        drafts[id] = Draft(skill, [line for pair in zip_longest(pitfalls, exemplars) for line in pair if line], group)
+    return drafts
+
+
+def build_skillbook(
+    train: Sequence[tuple[Slice, Verdict]], data: Dataset, settings: SkillSettings, count_tokens: Callable[[str], int]
+) -> SkillBook:
+    """With every line that fits, unmeasured."""
+    drafts = draft_skills(train, data, settings, count_tokens)
+    skills = {id: draft.filled(settings, count_tokens) for id, draft in drafts.items()}
     return SkillBook(skills=skills, redacted=data.redacted)
 
 
-def _additions(
-    name: str, form: str, exemplars: Sequence[str], pitfalls: Sequence[str]
-) -> Iterator[Callable[[Skill], Skill]]:
-    """The pieces of a skill's text, most useful first."""
-    yield lambda skill: skill.model_copy(update={"instructions": name})
-    yield lambda skill: skill.model_copy(update={"instructions": f"{name} {form}"})
-    for pair in zip_longest(pitfalls, exemplars):
-        for field, text in zip(("pitfalls", "exemplars"), pair, strict=True):
-            if text:
-                yield _appending(field, text)
-
-
-def _appending(field: str, text: str) -> Callable[[Skill], Skill]:
-    return lambda skill: skill.model_copy(update={field: (*getattr(skill, field), text)})
-
-
-def _format(verified: Sequence[Slice], group: Sequence[tuple[Slice, Verdict]]) -> str:
+def answer_format(group: Sequence[tuple[Slice, Verdict]]) -> str:
+    verified = [slice for slice, verdict in group if verdict.outcome == "pass"]
     forms = {
         "tool": "a tool's name, then one `key: value` line per argument",
         "json": "JSON",

@@ -23,9 +23,7 @@ from mera.traces.sql import PLACE, connect
 from mera.traces.tapes import assign_tapes
 from mera.traces.templates import SETTLED_TAPES
 
-_COLUMNS = (
-    "id, tape_id, signature, request, output, input_tokens, output_tokens, cached_tokens, usage_estimated, defect"
-)
+_COLUMNS = "id, tape_id, signature, request, output, input_tokens, output_tokens, cached_tokens, usage_estimated"
 # An agent's own record of a gateway call, with no id to know it by, doesn't say who answered or why.
 _ECHOES = """
 WITH calls AS (SELECT id, "end", timestamp, route FROM _calls JOIN _links USING (id))
@@ -33,6 +31,15 @@ DELETE FROM places WHERE id IN (
     SELECT c.id FROM (FROM calls WHERE route IS NULL) c SEMI JOIN (FROM calls WHERE route IS NOT NULL) g
     ON c."end" = g."end" AND coalesce(abs(epoch(c.timestamp - g.timestamp)) < 600, true)
 )
+"""
+_FAULTED = """
+CREATE TABLE faulted AS SELECT DISTINCT id FROM places JOIN feedback ON slice_id = id
+WHERE split = 'train' AND list_contains(?::VARCHAR[], name) AND score < ?
+"""
+_CALLS_PER_DAY = """
+WITH times AS (SELECT epoch(timestamp) / 86400 AS day FROM places WHERE timestamp IS NOT NULL)
+SELECT if(max(day) - min(day) >= 1, (count(*) - 1) / (max(day) - min(day)), NULL)
+FROM times WHERE day >= (SELECT max(day) - 30 FROM times)
 """
 _SEARCHED = 20
 """How many times its limit a held-out split is searched for slices that don't repeat training."""
@@ -54,21 +61,31 @@ class Dataset:
     """Whether a champion has been taking calls, so that only a sample of its kind of call has keys."""
     other_api: int = 0
     """Calls that the gateway recorded from an API on which it doesn't serve the student."""
+    repeats: Sequence[tuple[Slice, Reply]] = ()
+    """Those left out of the report split for repeating a training request, each with the answer given there."""
+    calls_per_day: float | None = None
+    """Over the last 30 days of dated calls. None where they span less than a day."""
 
 
-def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
-    """Each split holds its most recent whole tapes, up to about `max_slices`."""
+def load_dataset(
+    snapshot: Snapshot, max_slices: dict[Split, int], feedback: Sequence[str] = (), bad_score: float = 0
+) -> Dataset:
+    """Each split holds its most recent whole tapes, up to about `max_slices`.
+
+    In the train split, an answer is defective if feedback of a name in `feedback` scored it under `bad_score`.
+    """
     with connect(snapshot) as db:
         records = db.sql("SELECT id, record FROM _signatures").fetchall()
         signatures = {id: Signature.model_validate_json(record) for id, record in records}
         columns = "id, tape_id, split, signature, timestamp, served_by, key_chance"
         db.execute(f"CREATE TABLE places AS SELECT {columns}, {PLACE} AS place FROM _slices")
         db.execute(_ECHOES)
+        db.execute(_FAULTED, [list(feedback), bad_score])
         retired = _retired(db)
         train = list(_newest_first(db, "train", max_slices["train"], []))
-        trained_on = {_request_key(slice) for slice in train}
+        trained_on = {request_key(slice): slice.output for slice in reversed(train)}
         splits: dict[Split, list[Slice]] = {"train": train}
-        seen = 0
+        repeats: dict[Split, list[tuple[Slice, Reply]]] = {}
         ((rarest, sampled, other_api),) = db.sql(
             "SELECT coalesce(min(key_chance) FILTER (key_chance > 0), 1), count(*) FILTER (key_chance < 1), "
             "count(*) FILTER (api <> 'chat') FROM _calls"
@@ -78,25 +95,35 @@ def load_dataset(snapshot: Snapshot, max_slices: dict[Split, int]) -> Dataset:
             samples = (
                 _held_out(db, split, max_slices[split], retired, rate, trained_on) for rate in sorted({1.0, rarest})
             )
-            splits[split], repeats = max(samples, key=lambda sample: effective_size(sample[0]))
-            seen += repeats
+            splits[split], repeats[split] = max(samples, key=lambda sample: effective_size(sample[0]))
         count = "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
         ((superseded,),) = db.execute(count, [retired]).fetchall()
-    manifest = snapshot.manifest
-    return Dataset(manifest.id, signatures, splits, seen, superseded, manifest.redacted, sampled > 0, other_api)
+        ((calls_per_day,),) = db.sql(_CALLS_PER_DAY).fetchall()
+    return Dataset(
+        snapshot=snapshot.manifest.id,
+        signatures=signatures,
+        splits=splits,
+        seen_in_train=sum(map(len, repeats.values())),
+        superseded=superseded,
+        redacted=snapshot.manifest.redacted,
+        sampled=sampled > 0,
+        other_api=other_api,
+        repeats=repeats["report"],
+        calls_per_day=calls_per_day,
+    )
 
 
 def _held_out(
-    db: Any, split: Split, limit: int, retired: Sequence[str], rate: float, trained_on: set[str]
-) -> tuple[list[Slice], int]:
-    """The slices, and how many were passed over for repeating a training request."""
+    db: Any, split: Split, limit: int, retired: Sequence[str], rate: float, trained_on: Mapping[str, Reply]
+) -> tuple[list[Slice], list[tuple[Slice, Reply]]]:
+    """The slices, and those that were passed over for repeating a training request."""
     kept: list[Slice] = []
-    seen = 0
+    seen = []
     for slice in _newest_first(db, split, _SEARCHED * limit, retired, rate):
         if len(kept) >= limit and slice.tape_id != kept[-1].tape_id:
             break
-        if _request_key(slice) in trained_on:
-            seen += 1
+        if (answer := trained_on.get(request_key(slice))) is not None:
+            seen.append((slice, answer))
         else:
             kept.append(slice)
     return kept, seen
@@ -128,10 +155,12 @@ def _newest_first(db: Any, split: Split, limit: int, without: Sequence[str], rat
         f"""
         WITH ranked AS (
             SELECT id, place, max(place) OVER (PARTITION BY tape_id) AS newest FROM places
-            WHERE split = $split AND served_by = 'teacher' AND NOT list_contains($without::VARCHAR[], signature)
+            WHERE split = $split AND (served_by = 'teacher' OR id IN (FROM faulted))
+              AND NOT list_contains($without::VARCHAR[], signature)
               AND ($rate = 0 OR (key_chance > 0 AND (md5_number_lower(tape_id) % 1000000) * key_chance < 1e6 * $rate))
         ), chosen AS (SELECT * FROM ranked QUALIFY rank() OVER (ORDER BY newest DESC) <= $limit)
-        SELECT {_COLUMNS}, if($rate = 0, 1, 1 / least(key_chance, $rate))
+        SELECT {_COLUMNS}, if(id IN (FROM faulted), 'feedback marked it wrong', defect),
+               if($rate = 0, 1, 1 / least(key_chance, $rate))
         FROM chosen JOIN _slices USING (id) ORDER BY newest DESC, place
         """,
         {"split": split, "without": list(without), "limit": limit, "rate": float(rate)},
@@ -154,11 +183,11 @@ def slices_by_id(snapshot: Snapshot, weights: Mapping[str, float]) -> list[Slice
     """Those of them that have not been forgotten."""
     with connect(snapshot) as db:
         wanted = "SELECT unnest(?::VARCHAR[]) AS id, unnest(?::DOUBLE[]) AS weight"
-        query = f"SELECT {_COLUMNS}, weight FROM _slices JOIN ({wanted}) USING (id) ORDER BY position"
+        query = f"SELECT {_COLUMNS}, defect, weight FROM _slices JOIN ({wanted}) USING (id) ORDER BY position"
         return list(_slices(db.execute(query, [list(weights), list(weights.values())])))
 
 
-def _request_key(slice: Slice) -> str:
+def request_key(slice: Slice) -> str:
     messages = slice.request.conversation
     return digest([slice.signature, slice.request.instructions, [gist(message) for message in messages]])
 
@@ -181,6 +210,12 @@ def read_slices(sources: Sequence[Source], settings: IngestSettings) -> tuple[li
         for link, call, usage in calls.values()
     ]
     return slices, problems
+
+
+def commonest_teacher(snapshot: Snapshot) -> str | None:
+    with connect(snapshot) as db:
+        ((model,),) = db.sql("SELECT mode(model) FROM _slices WHERE served_by = 'teacher'").fetchall()
+    return str(model) if model else None
 
 
 def count_in_train(snapshot: Snapshot, slices: Sequence[Slice]) -> int:

@@ -1,1 +1,1 @@
-"""Supervised fine-tuning of the adapter."""
+"""Training the adapter: supervised, then by reward."""

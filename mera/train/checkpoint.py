@@ -25,8 +25,16 @@ class Training(Record, frozen=True):
     seconds: float
     backend: str
     packed: bool
+    held_out_losses: tuple[float, ...] = ()
+    """Per answer, at each rung so far."""
+    knew: dict[str, bool] = {}  # noqa: RUF012
+    """Whether it gave a slice's answer when it last met it, least recent first. Left out of each step's report."""
     probe: Probe | None = None
     """Set once training has ended."""
+
+    @property
+    def summary(self) -> str:
+        return f"{self.examples:,} examples, loss {self.loss:.3f}"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Choose what the student learns from, and count everything that is left out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -53,6 +53,15 @@ def select_examples(
     return Selection(examples, answers, dict(left_out.most_common()))
 
 
+def verified_sample(pairs: Sequence[tuple[Slice, Verdict]], each: int) -> list[tuple[Slice, Verdict]]:
+    """Up to `each` verified slices of every signature, no two of them from one tape."""
+    groups: dict[str, dict[str, tuple[Slice, Verdict]]] = defaultdict(dict)
+    for slice, verdict in sorted(pairs, key=lambda pair: pair[0].id):  # Ids are hashes, so this is a fair order.
+        if verdict.outcome == "pass" and len(groups[slice.signature]) < each:
+            groups[slice.signature].setdefault(slice.tape_id, (slice, verdict))
+    return [pair for group in groups.values() for pair in group.values()]
+
+
 def example_of(slice: Slice, verdict: Verdict, book: SkillBook, tokenizer: Encoder, limits: Limits) -> Example | str:
     """The example, or why there is none."""
     graded = verdict.outcome == "pass"
@@ -65,7 +74,7 @@ def example_of(slice: Slice, verdict: Verdict, book: SkillBook, tokenizer: Encod
     if graded and (copied := book.check_stand_ins(*known, slice.output)).outcome != "pass":
         return f"recorded answer failed: {copied.reason}"
     text = write_answer(slice.request, slice.output) if graded else ""
-    example = Example(slice.tape_id, tokenizer.prompt(known[1]), tokenizer.answer(text))
+    example = Example(slice.tape_id, tokenizer.prompt(known[1]), tokenizer.answer(text), slice.id, slice.signature)
     if len(example.prompt) > limits.prompt_tokens:
         return "prompt over student.max_prompt_tokens"
     return "answer over student.max_answer_tokens" if len(example.answer) > limits.answer_tokens else example

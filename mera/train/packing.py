@@ -1,4 +1,4 @@
-"""Examples into steps, and a step's loss with no padding and each shared prefix computed once."""
+"""Examples into steps, and a step's logits with no padding and each shared prefix computed once."""
 
 import random
 from collections import defaultdict
@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy
 
 from mera.models.network import tree_forward
 from mera.models.tree import PrefixTree
+
+_ROW_NODES = {"cpu": 1024, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Example:
     tape_id: str
     prompt: list[int]
     answer: list[int]
+    slice_id: str = ""
+    signature: str = ""
 
     @property
     def inputs(self) -> list[int]:
@@ -55,17 +58,19 @@ def rows_of(step: Sequence[Example], max_nodes: int) -> Iterator[list[Example]]:
     yield row
 
 
-def packed_loss(model: Any, examples: Sequence[Example]) -> torch.Tensor:
-    """Summed over the answers' tokens. Logits are computed only where there is a loss."""
-    tree = PrefixTree()
-    nodes = [node for e in examples for node in tree.add(e.inputs)[len(e.prompt) - 1 :]]
-    logits = tree_forward(model, tree, nodes).logits[0]
-    targets = torch.tensor([token for e in examples for token in e.answer], device=logits.device)
-    return cross_entropy(logits.float(), targets, reduction="sum")
+def answer_logits(
+    model: Any, examples: Sequence[Example], packed: bool
+) -> Iterator[tuple[list[Example], torch.Tensor]]:
+    """Each row's examples, with the logits that predict their answers' tokens in turn.
 
-
-def plain_loss(model: Any, example: Example) -> torch.Tensor:
-    """The same loss from an ordinary row, for architectures that can't run a tree."""
-    inputs = torch.tensor([example.inputs], device=model.device)
-    logits = model(input_ids=inputs, use_cache=False).logits[0, len(example.prompt) - 1 :]
-    return cross_entropy(logits.float(), torch.tensor(example.answer, device=model.device), reduction="sum")
+    Not `packed`, each example is an ordinary row: the reference, and the way for architectures that can't run a tree.
+    """
+    if not packed:
+        for example in examples:
+            inputs = torch.tensor([example.inputs], device=model.device)
+            yield [example], model(input_ids=inputs, use_cache=False).logits[0, len(example.prompt) - 1 :]
+        return
+    for row in filter(None, rows_of(examples, _ROW_NODES[model.device.type])):
+        tree = PrefixTree()
+        nodes = [node for example in row for node in tree.add(example.inputs)[len(example.prompt) - 1 :]]
+        yield row, tree_forward(model, tree, nodes).logits[0]

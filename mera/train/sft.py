@@ -1,26 +1,22 @@
 """LoRA supervised fine-tuning against a clock."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
-import torch
-from peft import LoraConfig, get_peft_model
-
-from mera.models.network import backend_name, load_base, read_probe, supports_trees
-from mera.models.probe import Probe, probe_prompts
-from mera.models.tokens import ChatTokenizer
+from mera.models.network import backend_name
 from mera.train.checkpoint import Checkpoint, Training
-from mera.train.packing import Example, packed_loss, plain_loss, rows_of, shuffled_steps
-from mera.train.settings import TrainSettings
+from mera.train.lora import Learner
+from mera.train.packing import Example, shuffled_steps
+from mera.train.scoring import losses_by_slice, score_rows
+from mera.train.settings import RUNGS, TrainSettings
 
-_ROW_NODES = {"cpu": 1024, "cuda": 4096}
-# LoRA+: B starts at zero and has further to go than A, and the adapter learns sooner when B moves faster.
-_SPEEDS = {"lora_A": 1, "lora_B": 10}
 _WARM_UP = 0.03
 _SAVE_SECONDS = 2.0
+_DIVERGED = 1e9
 
 
 def train_adapter(
@@ -30,78 +26,69 @@ def train_adapter(
     output: Path,
     on_step: Callable[[Training], None] = lambda _: None,
     checkpoint: Checkpoint | None = None,
+    start: Path | None = None,
+    held_out: Sequence[Example] = (),
 ) -> Training:
     """Write a PEFT adapter to `output`. At least one step is taken, however little time there is.
 
-    Training goes on from `checkpoint`, which must come from the same base, examples and settings.
+    Training begins at the adapter in `start`, if any. It goes on from `checkpoint`, which must come from the same
+    base, start, examples and settings. The loss on `held_out` is measured at each rung.
     """
     started = time.monotonic()
-    torch.manual_seed(settings.seed)
-    network = load_base(base)
-    packed = supports_trees(network)
-    prompts = probe_prompts(ChatTokenizer(base))
-    bare = read_probe(network, prompts)
-    lora = LoraConfig(r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear")
-    model: Any = get_peft_model(network, lora)  # Left in eval mode: dropout would make shared prefixes differ.
-    weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    groups = [
-        {"params": [parameter for name, parameter in weights.items() if f".{matrix}." in name], "speed": speed}
-        for matrix, speed in _SPEEDS.items()
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+    learner = Learner(base, start or settings.rank, settings.seed)
     rng = random.Random(settings.seed)
     steps = [step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)]
 
-    before = checkpoint.restore(weights, optimizer) if checkpoint else None
-    before = before or Training(done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=packed)
+    blank = Training(done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=learner.packed)
+    before = (checkpoint and checkpoint.restore(learner.weights, learner.optimizer)) or blank
     started -= before.seconds
     deadline = started + settings.max_minutes * 60 - _SAVE_SECONDS
     first_step = saved = time.monotonic()
-    done, recent_loss, seen, longest = before.done, before.loss, before.examples, 0.0
+    state, knew, longest = before.model_copy(update={"knew": {}}), dict(before.knew), 0.0
     for count, step in enumerate(steps[before.steps :], before.steps + 1):
         step_started = time.monotonic()
         # The schedule follows whichever runs out first, the examples or the time.
-        warmth = min(1.0, max(done / _WARM_UP, count / 20))
-        for group in optimizer.param_groups:
-            group["lr"] = settings.learning_rate * group["speed"] * warmth * (1 - done)
-        loss = _accumulate_gradients(model, step, packed)
-        if torch.nn.utils.clip_grad_norm_(weights.values(), 1.0).isfinite():
-            optimizer.step()
-            recent_loss += (loss - recent_loss) / min(count, 20)
-        optimizer.zero_grad()
+        warmth = min(1.0, max(state.done / _WARM_UP, count / 20))
+        loss = _accumulate_gradients(learner, step, knew)
+        took = learner.step(settings.learning_rate * warmth * (1 - state.done))
 
         now = time.monotonic()
-        seen, longest = seen + len(step), max(longest, now - step_started)
+        longest = max(longest, now - step_started)
         by_clock = before.done + (1 - before.done) * (now - first_step) / max(deadline - first_step, 1e-9)
-        done = min(1.0, max(count / len(steps), by_clock))
-        state = Training(
-            done=done,
-            steps=count,
-            examples=seen,
-            loss=recent_loss,
-            seconds=now - started,
-            backend=backend_name(),
-            packed=packed,
-        )
-        on_step(state)
-        if now + longest > deadline or count == len(steps):
+        done, is_last = min(1.0, max(count / len(steps), by_clock)), now + longest > deadline or count == len(steps)
+        rungs = state.held_out_losses
+        if held_out and (due := (RUNGS if is_last else min(RUNGS - 1, int(done * RUNGS))) - len(rungs)):
+            rungs += (_mean_loss(learner, held_out),) * due
+        progress = {
+            "done": done,
+            "steps": count,
+            "examples": state.examples + len(step),
+            "loss": state.loss + (loss - state.loss) / min(count, 20) if took else state.loss,
+            "seconds": now - started,
+            "held_out_losses": rungs,
+        }
+        on_step(state := state.model_copy(update=progress))
+        if is_last:
             break
         if checkpoint and now - saved >= settings.checkpoint_seconds:
-            checkpoint.save(weights, optimizer, state)
+            checkpoint.save(learner.weights, learner.optimizer, state.model_copy(update={"knew": knew}))
             saved = now
-    model.save_pretrained(output, save_embedding_layers=False)
-    return state.model_copy(update={"probe": Probe(prompts=prompts, bare=bare, adapted=read_probe(model, prompts))})
+    return state.model_copy(update={"knew": knew, "probe": learner.save(output)})
 
 
-def _accumulate_gradients(model: Any, step: Sequence[Example], packed: bool) -> float:
-    device = model.device
-    if packed:
-        losses = (packed_loss(model, row) for row in rows_of(step, _ROW_NODES[device.type]))
-    else:
-        losses = (plain_loss(model, example) for example in step)
+def _accumulate_gradients(learner: Learner, step: Sequence[Example], knew: dict[str, bool]) -> float:
     tokens = sum(len(example.answer) for example in step)
     total = 0.0
-    for loss in losses:
-        (loss / tokens).backward()
+    for row in score_rows(learner.model, step, learner.packed):
+        loss = row.losses.sum() / tokens
+        loss.backward()
         total += loss.item()
-    return total / tokens
+        for example, exact in zip(row.examples, row.exact, strict=True):
+            knew.pop(example.slice_id, None)
+            knew[example.slice_id] = exact
+    return total
+
+
+def _mean_loss(learner: Learner, examples: Sequence[Example]) -> float:
+    mean = fmean(losses_by_slice(learner.model, examples, learner.packed).values())
+    return mean if math.isfinite(mean) else _DIVERGED

@@ -42,20 +42,21 @@ def require_fit(workload: Workload, registry: "Registry", version: "Version", li
 
 def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
     from mera.gate.candidate import Contender, replay_contender  # Slow to import, and a rollback must be quick.
+    from mera.gate.replay import Grading
 
     assert live.champion
-    rival, prices = live.champion.version, workload.settings.prices
+    rival, prices = live.champion.version, workload.prices
     settings = Report.load(workload.report_path(version.report_id)).gate.settings
     slices = slices_by_id(workload.lake.head(), workload.lineage.judged_on(version.content_hash))
     candidate = Contender.stored(workload.states / version.content_hash)
     if not slices or candidate is None:
         raise InputError(f"Version {version.number} has no slices left to replay beside version {rival}. {_FORCE}")
-    grade = candidate.state.verifiers.grade()
-    own = replay_contender(candidate, grade, slices, f"Replaying version {version.number}")
+    grading = Grading.of(candidate.state)
+    own = replay_contender(candidate, grading, slices, f"Replaying version {version.number}")
     if own is None:
         raise BrokenStateError(f"Version {version.number} can't be loaded, so it can't be compared with the champion.")
     champion = Contender.stored(workload.states / live.champion.content_hash)
-    theirs = replay_contender(champion, grade, slices, "Replaying the champion") if champion else None
+    theirs = replay_contender(champion, grading, slices, "Replaying the champion") if champion else None
     cost, baseline = cost_ratio(own, prices), baseline_cost(theirs, settings, prices)
     if not settings.is_saving(cost, baseline):
         raise InputError(

@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
@@ -14,7 +15,9 @@ from filelock import FileLock, Timeout
 from mera.core import progress
 from mera.core.errors import InputError, MeraError, brief
 from mera.core.stored import atomic
+from mera.gate.cost import Prices
 from mera.gate.looks import Ledger
+from mera.gate.price_list import Priced, with_list_prices
 from mera.models.student import default_student
 from mera.release.live import LiveRecord
 from mera.traces.absorbing import absorb
@@ -56,10 +59,10 @@ max_minutes = {defaults.train.max_minutes}
 [gate]
 max_quality_drop = {defaults.gate.max_quality_drop}  # How far below always asking the teacher quality may fall.
 
-[prices]  # Dollars per million tokens. These are placeholders: put in your teacher's.
-teacher_input = {defaults.prices.teacher_input}
-teacher_cached_input = {defaults.prices.teacher_cached_input}
-teacher_output = {defaults.prices.teacher_output}
+[prices]  # Dollars per million tokens. Unset, they are the list prices of the model in your traces.
+# teacher_input = {defaults.prices.teacher_input}
+# teacher_cached_input = {defaults.prices.teacher_cached_input}
+# teacher_output = {defaults.prices.teacher_output}
 """
 
 
@@ -96,6 +99,10 @@ class Workload:
                 raise
             return workload
 
+    def with_cycles(self, count: int | None) -> "Workload":
+        cycles = self.settings.cycles.model_copy(update={"count": count or self.settings.cycles.count})
+        return replace(self, settings=self.settings.model_copy(update={"cycles": cycles}))
+
     @property
     def store(self) -> Path:
         return self.root / ".mera"
@@ -123,6 +130,14 @@ class Workload:
     @property
     def states(self) -> Path:
         return self.store / "states"
+
+    @cached_property
+    def prices(self) -> Prices:
+        """With no look at the lake, so list prices apply only if a setting names the model."""
+        return self.priced(None).prices
+
+    def priced(self, recorded_model: str | None) -> Priced:
+        return with_list_prices(self.settings.prices, self.settings.teacher.model or recorded_model)
 
     def report_path(self, report_id: str) -> Path:
         return self.store / "reports" / f"{report_id}.json"
@@ -154,7 +169,13 @@ class Workload:
         return ingest(self.lake, sources, settings, self.settings.privacy)
 
     def absorb(self, *, open_too: bool, wait_seconds: float = -1) -> None:
-        absorb(self.lake, self.journal, self.settings.prices.teacher, open_too=open_too, wait_seconds=wait_seconds)
+        absorb(
+            self.lake,
+            self.journal,
+            lambda usage: self.prices.teacher(usage),
+            open_too=open_too,
+            wait_seconds=wait_seconds,
+        )
 
     def snapshot(self, mine: Literal["always", "if needed", "never"] = "always") -> Snapshot:
         """The lake, with all that the gateway has recorded. Mining signatures takes a pass over every call."""
@@ -181,6 +202,8 @@ class Workload:
                 "gate": s.gate.max_slices,
                 "report": s.gate.report_slices,
             },
+            s.train.feedback,
+            s.release.bad_score,
         )
 
     @contextmanager

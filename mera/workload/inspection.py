@@ -10,13 +10,13 @@ import orjson
 from mera.core.chat import Reply
 from mera.core.errors import InputError
 from mera.core.slices import Usage
-from mera.gate.cost import Prices
 from mera.gate.evidence import MIN_SIGNATURE_TAPES, require_evidence
 from mera.gate.looks import plan_look
+from mera.gate.price_list import Priced
 from mera.models.protocol import Chat
 from mera.models.student import local_copy
 from mera.skills.mining import build_skillbook
-from mera.traces.dataset import Dataset
+from mera.traces.dataset import Dataset, commonest_teacher
 from mera.traces.lake import Snapshot
 from mera.traces.sql import connect
 from mera.train.examples import example_of
@@ -87,7 +87,7 @@ class _Estimate:
 
 def inspect_workload(workload: Workload) -> Inspection:
     snapshot = workload.snapshot()
-    found = _count(snapshot, workload.settings.prices)
+    found = _count(snapshot, workload.priced(commonest_teacher(snapshot)))
     if not found.calls:
         found.verdict = "The lake has no calls. Run `mera ingest PATH` first."
         return found
@@ -106,7 +106,8 @@ def inspect_workload(workload: Workload) -> Inspection:
     return found
 
 
-def _count(snapshot: Snapshot, prices: Prices) -> Inspection:
+def _count(snapshot: Snapshot, priced: Priced) -> Inspection:
+    prices = priced.prices
     shapes: dict[str, Counter[str]] = defaultdict(Counter)
     with connect(snapshot) as db:
         totals = db.sql(_TOTALS).fetchall()
@@ -124,15 +125,22 @@ def _count(snapshot: Snapshot, prices: Prices) -> Inspection:
     calls, estimated = sum(one.calls for one in facts), sum(row[8] for row in totals)
     notes = {
         f"Token counts are estimated for {estimated:,} calls.": estimated,
-        "Dollars use placeholder prices. Set yours under [prices] in mera.toml.": calls and prices == Prices(),
+        priced.note: calls and priced.note,
     }
     spend = sum(one.spend for one in facts)
     return Inspection(calls, tapes, spend, facts, dict(reasons.most_common()), list(filter(notes.get, notes)))
 
 
+def _verifiers(workload: Workload, found: Inspection) -> Verifiers:
+    settings = workload.settings.verify
+    if settings.judge_examples:
+        found.notes.append("The judge is left out, since measuring it costs money. A cycle can grade more than this.")
+    return Verifiers.pin(settings.model_copy(update={"judge_examples": None}), workload.root)
+
+
 def _judge(workload: Workload, data: Dataset, found: Inspection) -> None:
     settings = workload.settings
-    verifiers, tokenizer = Verifiers.pin(settings.verify), _tokenizer(workload)
+    verifiers, tokenizer = _verifiers(workload, found), _tokenizer(workload)
     if isinstance(tokenizer, _Estimate):
         found.notes.append("Lengths in tokens are estimated, since the student has not been downloaded.")
     if len(data.splits["train"]) >= settings.train.max_slices:

@@ -1,24 +1,40 @@
 """What a cycle will work on, fixed at its start. Whatever can be found wrong before training is found here."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from importlib.metadata import version
+from typing import TYPE_CHECKING, TypeVar
 
 from mera.core import progress
 from mera.core.errors import InputError
-from mera.core.values import digest
+from mera.core.slices import Slice
+from mera.core.stored import Record
+from mera.core.values import digest, file_digest
+from mera.core.verdict import Verdict
 from mera.gate.evidence import require_evidence
 from mera.gate.looks import Look, plan_look
-from mera.models.student import BaseModelRef, pin_student
-from mera.traces.dataset import Dataset
+from mera.gate.price_list import with_list_prices
+from mera.gate.replay import Grading
+from mera.models.student import BaseModelRef, Limits, pin_student
+from mera.models.teacher import Spend, Teacher
+from mera.models.teacher_cache import cache_in
+from mera.skills.edits import EDITS_FILE, read_edits
+from mera.traces.dataset import Dataset, commonest_teacher
 from mera.traces.lake import Manifest, Snapshot
+from mera.verify.turns import CORES
 from mera.verify.verifiers import Verifiers
 from mera.workload.arrivals import mark_used, new_slices
 from mera.workload.folder import Workload
 from mera.workload.unfinished import Unfinished, discard_unfinished
 
-_DECIDING = {"workload", "student", "skills", "train", "routing", "verify", "gate", "prices"}
+if TYPE_CHECKING:
+    from mera.models.tokens import ChatTokenizer
+
+R = TypeVar("R", bound=Record)
+_DECIDING = {"workload", "student", "skills", "train", "tune", "grpo", "cycles", "routing", "verify", "gate", "prices"}
+_DECIDING_TEACHER = {"base_url", "ask_model", "local_model", "max_dollars", "repair_turns", "consistency_slices"}
 
 
 class TooLittleTrafficError(InputError):
@@ -39,7 +55,11 @@ class Plan:
 
     def __init__(self, workload: Workload, min_new_slices: int = 0) -> None:
         self.workload = workload
-        self.verifiers = Verifiers.pin(workload.settings.verify)
+        recorded = commonest_teacher(workload.lake.head())
+        self.priced = workload.priced(recorded)
+        self.teacher = _teacher(workload, recorded)
+        self.verifiers = Verifiers.pin(workload.settings.verify, workload.root, self.teacher)
+        self._charged = 0.0
         found = Unfinished.find(workload)
         kept = found if found and found.key == self._key(found.manifest) else None
         self.resumed = kept is not None
@@ -48,7 +68,57 @@ class Plan:
         begun = workload.ledger.recall(kept.id, self.data.splits["gate"]) if kept else None
         self.look: Look = begun or self._new_look()
         self.cycle = kept or Unfinished.draft(workload, self._key(self.snapshot.manifest), self.snapshot.manifest)
-        self.train = self.verifiers.verify_recorded(self.data.splits["train"])
+        self.edits = read_edits(workload.root, self.data.signatures)
+
+    @cached_property
+    def train(self) -> list[tuple[Slice, Verdict]]:
+        """Each slice with the verdict on its recorded answer."""
+        return self.verifiers.verify_recorded(self.data.splits["train"])
+
+    @cached_property
+    def calibrate(self) -> list[tuple[Slice, Verdict]]:
+        return self.verifiers.verify_recorded(self.data.splits["calibrate"])
+
+    @cached_property
+    def grading(self) -> Grading:
+        threads = max(CORES, self.workload.settings.teacher.max_calls) if self.verifiers.slow else 1
+        return Grading(self.verifiers.grade(self.teacher), threads)
+
+    @cached_property
+    def tokenizer(self) -> "ChatTokenizer":
+        from mera.models.tokens import ChatTokenizer  # Slow to import, and a plan may fail before it needs one.
+
+        return ChatTokenizer(self.base.folder())
+
+    @cached_property
+    def embedder(self) -> tuple[BaseModelRef | None, str]:
+        """With a note for the report, where one was wanted and the router has to do without."""
+        from mera.routing.embedder import pin_embedder
+
+        settings = self.workload.settings
+        try:  # A gateway with a remote student may have no torch to run one.
+            return None if settings.remote.url else pin_embedder(settings.routing, self.workload.root), ""
+        except InputError as error:
+            return None, str(error)
+
+    @property
+    def limits(self) -> Limits:
+        return self.workload.settings.student.limits(self.tokenizer.context_tokens)
+
+    def once(self, stage: str, kind: type[R], run: Callable[[], R]) -> R:
+        """The stage's kept result, or else that of running it. What it costs goes into the break-even."""
+
+        def charged() -> R:
+            started, result = time.monotonic(), run()
+            spend = Spend()
+            if self.teacher:
+                spend = self.teacher.spend
+                self.teacher.close()  # A local one holds memory that training needs. It opens again when asked.
+            self.cycle.charge(time.monotonic() - started, spend.dollars + spend.cached_dollars - self._charged)
+            self._charged = spend.dollars + spend.cached_dollars
+            return result
+
+        return self.cycle.once(stage, kind, charged)
 
     @cached_property
     def base(self) -> BaseModelRef:
@@ -70,13 +140,18 @@ class Plan:
         except InputError:
             discard_unfinished(self.workload)  # On this snapshot it would only fail again.
             raise
+        finally:
+            if self.teacher:
+                self.teacher.close()
         mark_used(self.workload, self.snapshot)
         discard_unfinished(self.workload)
 
     def _key(self, manifest: Manifest) -> str:
         settings = self.workload.settings.model_dump(mode="json", include=_DECIDING)
         pinned = [record.model_dump(mode="json") for record in (self.base, self.verifiers)]
-        return digest([version("mera-ops"), manifest.id, settings, pinned])
+        teacher = self.teacher and self.teacher.settings.model_dump(mode="json", include=_DECIDING_TEACHER)
+        edits = file_digest(path) if (path := self.workload.root / EDITS_FILE).exists() else None
+        return digest([version("mera-ops"), manifest.id, settings, pinned, teacher, edits])
 
     def _new_snapshot(self, min_new_slices: int) -> Snapshot:
         snapshot = self.workload.snapshot()
@@ -92,3 +167,17 @@ class Plan:
         with needing_traffic():
             require_evidence(self.data, earlier, settings)
         return plan_look(self.data.splits["gate"], earlier, settings.budget)
+
+
+def _teacher(workload: Workload, recorded: str | None) -> Teacher | None:
+    settings = workload.settings
+    if not settings.teacher.enabled:
+        if settings.skills.distil:
+            raise InputError(
+                "skills.distil needs a teacher that a cycle may ask. Set teacher.base_url and teacher.max_dollars, or "
+                "teacher.local_model."
+            )
+        return None
+    asked = settings.teacher.ask_model
+    prices = (with_list_prices(settings.prices, asked) if asked else workload.priced(recorded)).prices
+    return Teacher(settings.teacher, cache_in(workload.store), prices.teacher, workload.root)

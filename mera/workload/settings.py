@@ -1,8 +1,6 @@
 """`mera.toml`, with `MERA_SECTION__KEY` laid over it. Each section is defined beside the code that uses it."""
 
 import difflib
-import json
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_origin
@@ -11,9 +9,10 @@ from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from mera.core.errors import InputError
-from mera.core.stored import Record
-from mera.core.values import Json, parse_container
+from mera.core.stored import Record, read_toml
+from mera.core.values import parse_container
 from mera.gate.cost import Prices
+from mera.gate.cycles import CycleSettings
 from mera.gate.decide import GateSettings
 from mera.models.remote import RemoteSettings
 from mera.models.student import StudentSettings
@@ -23,7 +22,8 @@ from mera.routing.router import RoutingSettings
 from mera.skills.book import SkillSettings
 from mera.traces.privacy.redaction import PrivacySettings
 from mera.traces.settings import IngestSettings
-from mera.train.settings import TrainSettings
+from mera.train.grpo_settings import GrpoSettings
+from mera.train.settings import TrainSettings, TuneSettings
 from mera.verify.verifiers import VerifySettings
 from mera.workload.schedule import ScheduleSettings
 
@@ -58,6 +58,9 @@ class Settings(Record, frozen=True):
     teacher: TeacherSettings = TeacherSettings()
     skills: SkillSettings = SkillSettings()
     train: TrainSettings = TrainSettings()
+    tune: TuneSettings = TuneSettings()
+    grpo: GrpoSettings = GrpoSettings()
+    cycles: CycleSettings = CycleSettings()
     routing: RoutingSettings = RoutingSettings()
     verify: VerifySettings = VerifySettings()
     gate: GateSettings = GateSettings()
@@ -87,7 +90,7 @@ def all_fields() -> Iterator[tuple[str, FieldInfo]]:
 
 
 def load_settings(path: Path, environment: Mapping[str, str]) -> Settings:
-    data = _read_toml(path)
+    data = read_toml(path)
     fields = dict(all_fields())
     origins: dict[str, str] = {}
     for variable, text in environment.items():
@@ -102,15 +105,6 @@ def load_settings(path: Path, environment: Mapping[str, str]) -> Settings:
     except ValidationError as error:
         problems = (_explain(problem, fields, origins, path) for problem in error.errors())
         raise InputError("\n".join(problems)) from None
-
-
-def _read_toml(path: Path) -> Json:
-    raw = path.read_bytes()
-    try:
-        # Windows editors and shells save with a byte-order mark, or as UTF-16.
-        return tomllib.loads(raw.decode(json.detect_encoding(raw)))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
 
 
 def _from_text(text: str, field: FieldInfo | None) -> Any:

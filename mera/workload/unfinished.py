@@ -25,6 +25,9 @@ class _Progress(Document, frozen=True):
     manifest: Manifest
     started: float
     stages: dict[str, Json] = {}  # noqa: RUF012
+    seconds: float = 0
+    dollars: float = 0
+    """What the finished stages took, and what the teacher charged for them."""
 
 
 class Unfinished:
@@ -52,18 +55,19 @@ class Unfinished:
         return list(self._progress.stages)
 
     @property
-    def adapter(self) -> Path:
-        return self.folder / "adapter"
+    def spent(self) -> tuple[float, float]:
+        return self._progress.seconds, self._progress.dollars
 
-    @property
-    def checkpoint(self) -> Path:
-        return self.folder / "checkpoint.safetensors"
+    def charge(self, seconds: float, dollars: float) -> None:
+        """Stored with the next stage's result."""
+        totals = {"seconds": self._progress.seconds + seconds, "dollars": self._progress.dollars + dollars}
+        self._progress = self._progress.model_copy(update=totals)
 
     def once(self, stage: str, kind: type[R], run: Callable[[], R]) -> R:
         """The stage's kept result, or else that of running it."""
         if stage not in self._progress.stages:
-            stages = self._progress.stages | {stage: run().model_dump(mode="json")}
-            self._progress = self._progress.model_copy(update={"stages": stages})
+            result = run().model_dump(mode="json")
+            self._progress = self._progress.model_copy(update={"stages": self._progress.stages | {stage: result}})
             self.save()
         return kind.model_validate(self._progress.stages[stage])
 

@@ -39,7 +39,7 @@ def test_report_is_the_cycles_own_object(world):
 
 def test_progress_has_our_stages_and_no_library_noise(world):
     stages = {line.partition(":")[0] for line in world.first.progress.splitlines()}
-    assert stages == {
+    assert stages - {"Replaying the adapter arm"} == {
         "Starting Prefect",
         "Reading traces",
         "Ingesting",
@@ -48,6 +48,8 @@ def test_progress_has_our_stages_and_no_library_noise(world):
         "Calibrating the router",
         "Replaying the gate split",
         "Scoring the report split",
+        "Replaying the base arm",
+        "Replaying the skills arm",
         "Registering in MLflow",
     }
 

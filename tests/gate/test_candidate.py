@@ -34,7 +34,7 @@ def student(text):
 
 
 def run(data, candidate, champion=None):
-    routing = calibrate(candidate, data.splits["calibrate"], GateSettings())
+    routing = calibrate(candidate, data.splits["calibrate"], GateSettings()).routing
     look = Look(1, data.splits["gate"])
     return judge(candidate, routing, champion, look, data.splits["report"], GateSettings(), Prices())
 

@@ -73,7 +73,7 @@ def test_the_reported_quality_and_saving_stay_true(start, teacher, loop):
         candidate = Contender(state_of(data), lambda model=model: model)
         look = plan_look(data.splits["gate"], workload.ledger.counts(), settings.budget)
         workload.ledger.record(look)
-        routing = calibrate(candidate, data.splits["calibrate"], settings)
+        routing = calibrate(candidate, data.splits["calibrate"], settings).routing
         judged = judge(candidate, routing, champion, look, data.splits["report"], settings, prices)
         if judged.decision.verdict == "admitted":
             champion = replace(candidate, state=judged.state)

@@ -4,7 +4,8 @@ import re
 
 from mera.gate.candidate import Contender, calibrate, judge
 from mera.gate.looks import plan_look
-from mera.gate.report import GateEvidence, Report, TrainingFacts, score
+from mera.gate.cycles import TrainingFacts
+from mera.gate.report import GateEvidence, Report, score
 from mera.runtime.state import save_state
 from mera.workload.folder import Workload
 from tests.helpers import ScriptedModel, Traces, order_log, state_of
@@ -31,7 +32,7 @@ def make_versions(folder, every):
     for index, n in enumerate(every):
         state = state_of(data, backend=f"{n or 10**6} {index}")
         candidate = Contender(state, lambda state=state: model_of(state))
-        routing = calibrate(candidate, data.splits["calibrate"], settings.gate)
+        routing = calibrate(candidate, data.splits["calibrate"], settings.gate).routing
         judged = judge(candidate, routing, None, look, data.splits["report"], settings.gate, settings.prices)
         stored = save_state(judged.state, folder, workload.states)
         workload.lineage.record(stored.name, data, look)

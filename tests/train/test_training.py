@@ -30,11 +30,12 @@ def test_a_tree_has_the_loss_and_gradients_of_plain_rows_on_far_fewer_tokens(sel
 
     from mera.models.network import load_base
     from mera.models.tree import PrefixTree
-    from mera.train.packing import packed_loss, plain_loss
+    from mera.train.scoring import score_rows
 
     examples, model = select(list(generate(60)), kind)[0].examples[:12], load_base(tiny(kind)).float()
     results = []
-    for loss in (packed_loss(model, examples), sum(plain_loss(model, example) for example in examples)):
+    for packed in (True, False):
+        loss = sum(row.losses.sum() for row in score_rows(model, examples, packed))
         results.append((loss.detach(), torch.autograd.grad(loss, list(model.parameters()))))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
     tree = PrefixTree()

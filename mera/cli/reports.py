@@ -1,0 +1,189 @@
+"""A report as a person reads it."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from mera.cli.text import WIDTH, table_text
+from mera.core.values import Json
+
+if TYPE_CHECKING:
+    from mera.gate.analysis import Analysis, Policy
+    from mera.gate.estimates import Estimate
+    from mera.gate.report import Report, Scores
+
+
+def scores_text(scores: "Scores") -> str:
+    own = "" if scores.student_error_rate is None else f", {scores.student_error_rate:.1%} of its own answers"
+    reasons = ", ".join(f"{reason} {n / scores.slices:.0%}" for reason, n in list(scores.teacher_reasons.items())[:4])
+    rows = {
+        "Student answers": f"{scores.student_share:.1%} of calls",
+        "Teacher answers": f"{1 - scores.student_share:.1%}" + (reasons and f" ({reasons})"),
+        "Cost": f"{scores.cost_ratio:.2f} of the teacher's at token prices, {scores.cost_ratio_1_to_10:.2f} at 1:10",
+        "Saving": f"${scores.saving_per_1000_calls:,.2f} per 1,000 calls",
+        "Quality": f"{scores.quality:.1%}, against the teacher's {scores.teacher_quality:.1%}",
+        "Student errors": f"{scores.false_accept_rate:.1%} of calls{own}, in {scores.tape_error_rate:.1%} of tapes",
+        "Can't be graded": f"{scores.ungradable_share:.1%} of calls",
+    }
+    return "\n".join(f"  {name:<16} {value}" for name, value in rows.items())
+
+
+def report_text(version: int, report: "Report") -> str:
+    headline = f"Version {version}: {report.verdict.replace('_', ' ')}. {report.reason}"
+    lines = [textwrap.fill(headline, WIDTH), ""]
+    lines += [
+        f"On the report split ({report.slices:,} calls in {report.tapes:,} tapes):",
+        scores_text(report),
+    ]
+    if report.break_even_calls is not None:
+        days = report.analysis and report.analysis.break_even.days
+        when = f"{report.break_even_calls:,} calls" + (f", or {days:,.1f} days" if days else "")
+        lines.append(f"  {'Break-even':<16} learning is paid for after {when}")
+    if len(report.cycles) > 1:
+        lines += ["", _cycles_text(report)]
+    notes = (textwrap.fill(note, WIDTH, initial_indent="- ", subsequent_indent="  ") for note in report.notes)
+    return "\n".join([*lines, "", *notes])
+
+
+def evidence_text(report: "Report") -> str:
+    gate, tests = report.gate, report.gate.decision.tests
+    shown = [*tests[:-2][:: max(1, len(tests) // 6)], *tests[-2:]]
+    points = [
+        {
+            "student share": f"{test.student_share:.1%}",
+            "drop": f"{test.drop:.2%}",
+            "at most": f"{test.drop_limit:.2%}",
+            "cost": f"{test.cost_ratio:.2f}",
+            "result": "chosen" if test == gate.decision.chosen else "passed" if test.passed else "failed",
+        }
+        for test in shown
+    ]
+    heading = (
+        f"The gate tested {len(tests)} points on {gate.slices:,} slices (look {gate.look}, level {gate.alpha:.2g})."
+    )
+    return "\n\n".join([f"{heading}\n{table_text(points)}" if points else heading, _signatures_text(report)])
+
+
+def analysis_text(report: "Report") -> str:
+    if (analysis := report.analysis) is None:
+        return ""
+    policies = {"this state": analysis.cascade, **analysis.baselines}
+    curve = [
+        {
+            "student share": f"{point.student_share:.1%}",
+            "quality": f"{point.quality:.1%}",
+            "cost": f"{point.cost_ratio:.2f}",
+            "at 1:10": f"{point.cost_ratio_1_to_10:.2f}",
+        }
+        for point in analysis.curve[::-2][::-1]
+    ]
+    parts = [
+        _titled(
+            "Against simpler policies, with 95% intervals:",
+            [{"policy": name.replace("_", " ")} | _policy_cells(policy) for name, policy in policies.items()],
+        ),
+        _arms_text(analysis),
+        _titled("Quality against cost, as the threshold falls and with no router:", curve),
+        _titled("Cost by price ratio:", [{name: f"{cost:.2f}" for name, cost in analysis.price_ratios.items()}]),
+        _money_text(analysis),
+        _learning_text(report),
+        f"Slices that it got wrong: {', '.join(analysis.false_accepts[:3])}" if analysis.false_accepts else "",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _titled(title: str, rows: Sequence[Json]) -> str:
+    return f"{title}\n{table_text(rows)}" if rows else ""
+
+
+def _percent(estimate: "Estimate") -> str:
+    return f"{estimate.value:.1%} ({estimate.low * 100:.1f} to {estimate.high * 100:.1f})"
+
+
+def _policy_cells(policy: "Policy") -> Json:
+    cost = policy.cost_ratio_1_to_10
+    return {
+        "calls": policy.slices,
+        "quality": _percent(policy.quality),
+        "cost at 1:10": f"{cost.value:.2f} ({cost.low:.2f} to {cost.high:.2f})",
+        "student": f"{policy.student_share.value:.1%}",
+        "false accepts": _percent(policy.false_accept_rate),
+    }
+
+
+def _signatures_text(report: "Report") -> str:
+    if report.analysis:
+        return table_text([{"signature": id} | _policy_cells(p) for id, p in report.analysis.signatures.items()])
+    rows = [
+        {
+            "signature": id,
+            "calls": s.slices,
+            "student": f"{s.student_share:.1%}",
+            "errors": f"{s.false_accept_rate:.1%}",
+        }
+        for id, s in report.signatures.items()
+    ]
+    return table_text(rows)
+
+
+def _cycles_text(report: "Report") -> str:
+    rows = [
+        {
+            "cycle": f"{facts.cycle} {facts.after.upper()}",
+            "learned from": f"{facts.grpo.groups:,} prompts"
+            if facts.grpo
+            else f"{facts.training.examples_seen:,} examples",
+            "accuracy": f"{facts.accuracy:.1%}",
+            "forgotten": "" if facts.forgotten is None else f"{facts.forgotten:.1%}",
+            "cost at 1:10": f"{facts.cost:.3f}",
+            "router": facts.routers.kept.replace("_", " ") if facts.routers else "",
+            "": "chosen" * facts.chosen,
+        }
+        for facts in report.cycles
+    ]
+    return _titled("On the calibrate split:", rows)
+
+
+def _arms_text(analysis: "Analysis") -> str:
+    if (arms := analysis.arms) is None:
+        return ""
+    rows = [{"arm": name, "right": _percent(estimate)} for name, estimate in arms.accuracy.items()]
+    rows += [{"arm": f"gain from {name.replace('_', ' ')}", "right": _percent(e)} for name, e in arms.gains.items()]
+    return _titled(f"The student's own answers to {arms.slices:,} calls, with no check or fallback:", rows)
+
+
+def _money_text(analysis: "Analysis") -> str:
+    solved, even = analysis.cost_per_solved_task, analysis.break_even
+    ours, theirs = (
+        "none solved" if cost is None else f"${cost * 1000:,.2f}" for cost in (solved.cascade, solved.teacher)
+    )
+    net = even.net_saving_per_1000_calls
+    rows = {
+        "1,000 solved tasks": f"{ours}, against the teacher's {theirs}",
+        "Learning": f"${even.compute_dollars:,.2f} of compute and ${even.teacher_dollars:,.2f} to the teacher",
+        "Hosting": f"${even.hosting_dollars_per_day:,.2f} a day, beyond the price of the student's tokens",
+        "Net saving": "unknown: hosting is by the day, and the calls span less than one"
+        if net is None
+        else f"${net:,.2f} per 1,000 calls, after the holdout, audits and hosting",
+    }
+    return "\n".join(f"{name:<19} {value}" for name, value in rows.items())
+
+
+def _learning_text(report: "Report") -> str:
+    trials = [
+        {
+            "rank": trial.rank,
+            "learning rate": f"{trial.learning_rate:.2g}",
+            "batch size": trial.batch_size,
+            "losses": " ".join(f"{loss:.3g}" for loss in trial.losses),
+            "result": "chosen" if trial.chosen else trial.status,
+        }
+        for trial in report.trials
+    ]
+    parts = [_titled("Trials, on the calibrate split:", trials)]
+    if report.teacher:
+        replay = report.teacher.replay
+        rest = "".join(f"\n  {count:>7,}  {why}" for why, count in replay.unverified.items())
+        how = f"{replay.repaired:,} after a repair, {replay.by_agreement:,} only by a second sample"
+        parts.append(f"Teacher replay verified {replay.verified:,} answers ({how}).{rest}")
+    return "\n\n".join(filter(None, parts))

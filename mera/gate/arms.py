@@ -1,0 +1,67 @@
+"""Where the gain comes from: the student with and without its skills' lines and its adapter, on the same slices."""
+
+from collections.abc import Callable, Mapping
+
+from mera.core.chat import Request
+from mera.core.values import dumps
+from mera.gate.baselines import Replayed
+from mera.gate.candidate import Contender
+from mera.gate.replay import Grading, Outcome, Remembering
+from mera.models.protocol import Model
+from mera.models.student import Limits
+from mera.routing.router import OperatingPoint
+from mera.runtime.cascade import Student
+from mera.runtime.state import State
+from mera.skills.book import Skill
+
+
+def arm_sample(report: Replayed, size: int) -> Replayed:
+    """Of the slices that can be graded and that the student can be asked. Ids are hashes, so their order is fair."""
+    usable = (pair for pair in report if pair[1].gradable and pair[1].student_usage)
+    return sorted(usable, key=lambda pair: pair[0].id)[:size]
+
+
+def replay_arms(
+    candidate: Contender, load_untrained: Callable[[], Model], sample: Replayed, grading: Grading
+) -> dict[str, list[Outcome]]:
+    slices, both = [slice for slice, _ in sample], [outcome for _, outcome in sample]
+    requests = {outcome.signature: slice.request for slice, outcome in sample}
+    state = candidate.state.at(OperatingPoint())
+    bare = _with_each(state, lambda skill: skill.with_lines([]).model_copy(update={"pinned": ()}))
+
+    def arm(name: str, state: State, model: Model) -> list[Outcome]:
+        return grading.replay(Student(state, model), slices, f"Replaying the {name} arm")
+
+    adapter = both if bare == state else arm("adapter", bare, candidate.load())
+    untrained = Remembering(load_untrained())
+    base = arm("base", _briefed(bare, requests), untrained)
+    return {
+        "base": base,
+        "skills": arm("skills", _briefed(state, requests), untrained),
+        "adapter": adapter,
+        "both": both,
+    }
+
+
+def untrained_limits(longest_key: int, limits: Limits, context_tokens: int) -> Limits:
+    """Room for the whole briefing. An untrained model rambles, so it is stopped well past the longest key."""
+    answer = min(limits.answer_tokens, longest_key * 3 // 2 + 16)
+    return Limits(prompt_tokens=context_tokens - answer, answer_tokens=answer)
+
+
+def _with_each(state: State, change: Callable[[Skill], Skill]) -> State:
+    skills = {id: change(skill) for id, skill in state.skillbook.skills.items()}
+    return state.model_copy(update={"skillbook": state.skillbook.with_skills(skills)})
+
+
+def _briefed(state: State, requests: Mapping[str, Request]) -> State:
+    """The adapter has learned the fixed instructions and the tools. Without it the student has to be told them."""
+
+    def brief(skill: Skill) -> Skill:
+        body = requests[skill.signature.id].body if skill.signature.id in requests else {}
+        tools = (f"Tool: {dumps(tool.get('function', tool))}" for tool in body.get("tools") or ())
+        form = [f"Format: {dumps(body['response_format'])}"] if body.get("response_format") else []
+        told = ["…".join(skill.signature.template.parts), *tools, *form, skill.instructions]
+        return skill.model_copy(update={"instructions": "\n".join(filter(None, told))})
+
+    return _with_each(state, brief)

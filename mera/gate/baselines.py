@@ -1,0 +1,106 @@
+"""What simpler policies would have done on the report split, with the same student and teacher."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+
+from mera.core.chat import Reply, text_of
+from mera.core.slices import Slice
+from mera.gate.cost import call_cost
+from mera.gate.replay import Grading, Outcome, share
+from mera.routing.router import OperatingPoint
+from mera.runtime.cascade import Attempt
+from mera.traces.dataset import request_key
+
+Replayed = Sequence[tuple[Slice, Outcome]]
+"""With the student tried on everything, and no threshold on its confidence."""
+_MAX_CHARS = 4000
+
+
+def baselines(report: Replayed, calibrate: Replayed, budget: float) -> dict[str, list[Outcome]]:
+    """The routers are fitted on `calibrate`, keep the checks, and spend `budget` at 1:10 if they can."""
+    outcomes = [outcome for _, outcome in report]
+    rng = random.Random(0)
+    return {
+        "always_teacher": [_not_tried(o) for o in outcomes],
+        "always_student": [_unchecked(o) for o in outcomes],
+        "verifier_cascade": outcomes,
+        "random": _within(budget, outcomes, [rng.random() for _ in outcomes], _not_tried),
+        "tfidf_prompt": _within(budget, outcomes, _tfidf(calibrate, report, _prompt), _not_tried),
+        "tfidf_prompt_and_answer": _within(budget, outcomes, _tfidf(calibrate, report, _with_answer), _dropped),
+        "oracle": [o if o.student_right else _not_tried(o) for o in outcomes],
+    }
+
+
+def with_hindsight(outcomes: Sequence[Outcome], margin: float) -> list[Outcome]:
+    """The cheapest threshold on confidence that loses at most `margin` on these very slices, or else the teacher."""
+    points = (OperatingPoint(min_confidence=c) for c in {o.confidence for o in outcomes if o.served})
+    options = ([_not_tried(o) for o in outcomes], *([o.at(point) for o in outcomes] for point in points))
+    held = (option for option in options if share(option, lambda o: o.teacher_right - o.right) <= margin)
+    return min(held, key=lambda option: share(option, call_cost))
+
+
+def exact_cache(report: Sequence[Slice], repeats: Sequence[tuple[Slice, Reply]], grading: Grading) -> list[Outcome]:
+    """Scored with the requests that repeat training too, which are what a cache is for."""
+    cached = {id(slice.request): reply for slice, reply in repeats}
+    earlier: dict[str, Reply] = {}
+    for slice in reversed(report):
+        if (key := request_key(slice)) in earlier:
+            cached[id(slice.request)] = earlier[key]
+        earlier.setdefault(key, slice.output)
+
+    async def cache(request: object, /) -> Attempt:
+        reply = cached.get(id(request))
+        return Attempt("cache", reply, confidence=None if reply is None else 0.0)
+
+    outcomes = grading.replay(cache, [*report, *(slice for slice, _ in repeats)], "")
+    # It gives the teacher's own words, so where nothing can grade them they are as good as the teacher's.
+    return [o if o.gradable else replace(o, student_right=o.served) for o in outcomes]
+
+
+def _not_tried(outcome: Outcome) -> Outcome:
+    return replace(outcome, student_usage=None, confidence=None)
+
+
+def _dropped(outcome: Outcome) -> Outcome:
+    return replace(outcome, confidence=None)
+
+
+def _unchecked(outcome: Outcome) -> Outcome:
+    return replace(outcome, confidence=0.0, student_right=outcome.draft_right) if outcome.student_usage else outcome
+
+
+def _within(
+    budget: float, outcomes: Sequence[Outcome], scores: Sequence[float], otherwise: Callable[[Outcome], Outcome]
+) -> list[Outcome]:
+    """The student gets the calls with the best scores, until the cost is down to the budget."""
+    chosen = [otherwise(outcome) for outcome in outcomes]
+    excess = (share(chosen, call_cost) - budget) * sum(outcome.weight for outcome in outcomes)
+    for index in sorted(range(len(outcomes)), key=lambda index: -scores[index]):
+        if excess <= 1e-9:
+            break
+        excess -= outcomes[index].weight * (call_cost(chosen[index]) - call_cost(outcomes[index]))
+        chosen[index] = outcomes[index]
+    return chosen
+
+
+def _prompt(slice: Slice, outcome: Outcome) -> str:
+    return "\n".join(map(text_of, slice.request.conversation))[-_MAX_CHARS:]
+
+
+def _with_answer(slice: Slice, outcome: Outcome) -> str:
+    return f"{_prompt(slice, outcome)}\n{(outcome.draft or '')[:_MAX_CHARS]}"
+
+
+def _tfidf(calibrate: Replayed, report: Replayed, text: Callable[[Slice, Outcome], str]) -> list[float]:
+    vectorizer = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|[^\w\s]")
+    model = make_pipeline(vectorizer, LogisticRegression(C=3, class_weight="balanced", max_iter=1000))
+    try:
+        model.fit([text(*pair) for pair in calibrate], [outcome.student_right for _, outcome in calibrate])
+    except ValueError:  # The student was always right or never, or there are no words: nothing to rank by.
+        return [0.0] * len(report)
+    return list(model.predict_proba([text(*pair) for pair in report])[:, 1])

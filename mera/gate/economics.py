@@ -1,0 +1,72 @@
+"""What a solved task costs, and when the cycle has paid for itself."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from mera.core.stored import Record
+from mera.gate.cost import Prices, cascade_dollars, teacher_dollars
+from mera.gate.estimates import by_tape
+from mera.gate.replay import Outcome, share
+
+
+class SolvedCost(Record, frozen=True):
+    """Dollars for all the calls, over the tapes in which every call was right. None where there is no such tape."""
+
+    cascade: float | None
+    teacher: float | None
+
+
+@dataclass(frozen=True)
+class Upkeep:
+    """What it takes to keep a state in production."""
+
+    holdout: float = 0
+    audit_share: float = 0
+    calls_per_day: float | None = None
+
+
+class BreakEven(Record, frozen=True):
+    compute_dollars: float
+    """For every stage of every cycle, at prices.training_per_hour."""
+    teacher_dollars: float
+    """Cached answers count at what they cost."""
+    hosting_dollars_per_day: float
+    calls_per_day: float | None
+    net_saving_per_1000_calls: float | None
+    """Against always asking the teacher, after the holdout, audits and hosting. None with hosting but no call rate."""
+    calls: int | None
+    """None where it never pays, or that can't be known."""
+    days: float | None
+
+
+def cost_per_solved(outcomes: Sequence[Outcome], prices: Prices) -> SolvedCost:
+    def each(dollars: float, right: Callable[[Outcome], bool]) -> float | None:
+        solved = sum(max(o.weight for o in tape) for tape in by_tape(outcomes) if all(map(right, tape)))
+        return dollars / solved if solved else None
+
+    return SolvedCost(
+        cascade=each(cascade_dollars(outcomes, prices), lambda o: o.right),
+        teacher=each(teacher_dollars(outcomes, prices), lambda o: o.teacher_right),
+    )
+
+
+def break_even(outcomes: Sequence[Outcome], prices: Prices, seconds: float, paid: float, upkeep: Upkeep) -> BreakEven:
+    """`paid` is what the teacher charged during the cycles."""
+    calls = sum(outcome.weight for outcome in outcomes)
+    saving = (teacher_dollars(outcomes, prices) - cascade_dollars(outcomes, prices)) / calls
+    # An audit asks the teacher twice: for a key, and to see whether it agrees with itself.
+    audits = 2 * upkeep.audit_share * share(outcomes, lambda o: o.served * prices.teacher(o.teacher_usage))
+    hosting, daily = prices.hosting_per_hour * 24, upkeep.calls_per_day
+    net = None if hosting and not daily else (1 - upkeep.holdout) * (saving - audits) - hosting / (daily or 1)
+    compute = seconds / 3600 * prices.training_per_hour
+    needed = math.ceil((compute + paid) / net) if net and net > 0 else None
+    return BreakEven(
+        compute_dollars=compute,
+        teacher_dollars=paid,
+        hosting_dollars_per_day=hosting,
+        calls_per_day=daily,
+        net_saving_per_1000_calls=None if net is None else net * 1000,
+        calls=needed,
+        days=needed / daily if needed is not None and daily else None,
+    )

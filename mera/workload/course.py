@@ -1,0 +1,111 @@
+"""The cycles of one run: what each carries to the next, when they stop, and which one goes to the gate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from mera.core import progress
+from mera.core.stored import Record
+from mera.gate.candidate import Calibration, Contender
+from mera.gate.cycles import CycleFacts, TrainingFacts, accuracy_of, cost_within, forgotten_share, has_gained, merit
+from mera.runtime.state import State
+from mera.skills.book import SkillBook
+from mera.skills.revising import SkillChange
+from mera.teaching.replay import Taught
+from mera.train.grpo_settings import Reinforced
+from mera.workload.plan import Plan
+
+R = TypeVar("R", bound=Record)
+
+
+class Trained(Record, frozen=True):
+    """A state that has no router or operating point yet."""
+
+    state: State
+    adapter: str
+    """Its folder's name, in the unfinished cycle's."""
+    book: SkillBook
+    """With the signatures that only warmed up the adapter, which the state lacks."""
+    skill_changes: tuple[SkillChange, ...]
+    facts: TrainingFacts
+    knew: dict[str, bool]
+    grpo: Reinforced | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    trained: Trained
+    calibration: Calibration
+    facts: CycleFacts
+
+
+# Not a dataclass, for the same reason as the plan.
+class Course:
+    def __init__(self, plan: Plan, taught: Taught) -> None:
+        self.plan, self.settings, self.taught = plan, plan.workload.settings, taught
+        self.train = taught.applied_to(plan.train)
+        self.number = 0
+        self.last: Candidate | None = None
+        """The better candidate of the cycle before this one."""
+        self._candidates: list[Candidate] = []
+
+    @property
+    def facts(self) -> list[CycleFacts]:
+        return [candidate.facts for candidate in self._candidates]
+
+    @property
+    def best(self) -> Candidate:
+        return max(self._candidates, key=lambda candidate: merit(candidate.facts))
+
+    @property
+    def start(self) -> Path | None:
+        return self.folder(self.last.trained.adapter) if self.last else None
+
+    @property
+    def knew(self) -> dict[str, bool]:
+        return self.last.trained.knew if self.last else {}
+
+    def next_cycle(self) -> bool:
+        settings = self.settings.cycles
+        if self.number >= settings.count:
+            return False
+        if self.number:
+            if not has_gained(self.facts, settings.min_gain):
+                progress.report("Stopping", 1, f"Cycle {self.number} gained nothing on the calibrate split.")
+                return False
+            latest = (candidate for candidate in self._candidates if candidate.facts.cycle == self.number)
+            self.last = max(latest, key=lambda candidate: merit(candidate.facts))
+        self.number += 1
+        return True
+
+    def add(self, trained: Trained, calibration: Calibration) -> None:
+        before, outcomes = self._candidates[-1] if trained.grpo else self.last, calibration.outcomes
+        facts = CycleFacts(
+            cycle=self.number,
+            after="grpo" if trained.grpo else "sft",
+            accuracy=accuracy_of(outcomes),
+            cost=cost_within(outcomes, self.settings.gate.max_quality_drop),
+            forgotten=forgotten_share(before.calibration.outcomes, outcomes) if before else None,
+            training=trained.facts,
+            grpo=trained.grpo,
+            skill_changes=() if trained.grpo else trained.skill_changes,
+            routers=calibration.routing.comparison,
+        )
+        self._candidates.append(Candidate(trained, calibration, facts))
+        if self.settings.cycles.count > 1 or self.settings.grpo.max_minutes:
+            figures = f"accuracy {facts.accuracy:.1%} and cost {facts.cost:.3f} on the calibrate split"
+            progress.report(f"Cycle {self.number}, after {facts.after.upper()}", 1, figures)
+
+    def named(self, name: str) -> str:
+        """For this cycle's own stage or file."""
+        return name if self.number == 1 else f"{name} {self.number}"
+
+    def once(self, stage: str, kind: type[R], run: Callable[[], R]) -> R:
+        return self.plan.once(self.named(stage), kind, run)
+
+    def folder(self, adapter: str) -> Path:
+        return self.plan.cycle.folder / adapter
+
+    def contender(self, trained: Trained) -> Contender:
+        return Contender(trained.state, lambda: trained.state.load_model(self.folder(trained.adapter)))

@@ -1,0 +1,67 @@
+"""What a cycle's SFT and its GRPO are given to learn from."""
+
+from dataclasses import dataclass
+
+from mera.core.slices import Slice
+from mera.gate.evidence import judged_skills
+from mera.runtime.state import State
+from mera.skills.book import SkillBook
+from mera.train.examples import select_examples, verified_sample
+from mera.train.mixing import mix
+from mera.train.packing import Example
+from mera.verify.verifiers import grade_slice
+from mera.workload.course import Course, Trained
+from mera.workload.plan import needing_traffic
+
+_SPARE = 1.15
+"""A cycle may run faster than the last, and should not then start on a second pass."""
+
+
+@dataclass(frozen=True)
+class Lessons:
+    examples: list[Example]
+    mix: dict[str, int]
+    left_out: dict[str, int]
+    served: SkillBook
+
+
+def lessons_for(course: Course, book: SkillBook) -> Lessons:
+    plan = course.plan
+    selection = select_examples(course.train, book, plan.tokenizer, plan.limits)
+    with needing_traffic():
+        selection.require_answers()
+        served = judged_skills(book, plan.look)
+    if course.last is None:
+        return Lessons(selection.examples, {}, selection.left_out, served)
+    # The pace is the best of any cycle's, since one with few examples ends early.
+    room = round(max(facts.training.examples_seen for facts in course.facts) * _SPARE)
+    seed = course.settings.train.seed + course.number
+    mixed = mix(selection.examples, course.knew, room, course.settings.cycles.old_share, seed)
+    sizes = {"unseen": len(mixed.unseen), "hard": len(mixed.hard), "old": len(mixed.old)}
+    return Lessons(mixed.examples, sizes, selection.left_out, served)
+
+
+def held_out_examples(course: Course, book: SkillBook, count: int) -> list[Example]:
+    """From the calibrate split, in the traffic's own proportions."""
+    plan = course.plan
+    examples = select_examples(verified_sample(plan.calibrate, count), book, plan.tokenizer, plan.limits).examples
+    return sorted(examples, key=lambda example: example.slice_id)[:count]
+
+
+def practice_for(course: Course, trained: Trained) -> tuple[State, list[Slice], list[list[int]]]:
+    """A state that gives rewards, with the hard slices and their prompts.
+
+    Hard is what SFT missed or could not learn, for want of a verified answer. The judge gives no reward: a student
+    that is trained against it finds its blind spots, and its measured agreement then means nothing.
+    """
+    plan, verifiers = course.plan, course.plan.verifiers.model_copy(update={"judge": None})
+    grade, slices, prompts = verifiers.grade(), [], []
+    for slice, verdict in course.train:
+        is_hard = verdict.outcome == "fail" or trained.knew.get(slice.id) is False
+        if not is_hard or (known := trained.state.skillbook.prompt_for(slice.request)) is None:
+            continue
+        prompt = plan.tokenizer.prompt(known[1])
+        if len(prompt) <= plan.limits.prompt_tokens and grade_slice(grade, slice, slice.output).outcome != "unjudged":
+            slices.append(slice)
+            prompts.append(prompt)
+    return trained.state.model_copy(update={"verifiers": verifiers}), slices, prompts

@@ -1,0 +1,86 @@
+"""Ray Tune's search over the training settings, in the first cycle and on the calibrate split."""
+
+import math
+import time
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.basic_variant import BasicVariantGenerator
+
+from mera.core import progress
+from mera.core.stored import Record
+from mera.gate.cycles import TrialFacts
+from mera.tasks.stage import stage
+from mera.tasks.trial import search_trial
+from mera.tasks.tuning import on_ray
+from mera.train.settings import RUNGS, TrainSettings
+from mera.workload.course import Course
+from mera.workload.lessons import held_out_examples, lessons_for
+from mera.workload.skilling import Revised
+
+_STAGE = "Searching the settings"
+_SEARCHED = {"rank", "learning_rate", "batch_size"}
+
+
+class Search(Record, frozen=True):
+    settings: TrainSettings
+    trials: tuple[TrialFacts, ...] = ()
+    seconds: float = 0
+
+
+@stage()
+def search_settings(course: Course, skills: Revised) -> Search:
+    """Later cycles get the first one's result: a carried adapter can't change its rank."""
+    if course.settings.tune.trials == 1:
+        return Search(settings=course.settings.train)
+    return course.plan.once("search", Search, lambda: _search(course, skills))
+
+
+def _search(course: Course, skills: Revised) -> Search:
+    given, settings = course.settings.train, course.settings.tune
+    examples, held_out = (
+        lessons_for(course, skills.book).examples,
+        held_out_examples(course, skills.book, settings.slices),
+    )
+    if not held_out:
+        progress.report(_STAGE, 1, "The calibrate split has no verified answer to score a trial on.")
+        return Search(settings=given)
+    with on_ray(course.plan.workload, _STAGE) as trials:
+        started, rounds = time.monotonic(), math.ceil(settings.trials / trials.at_once)
+        space = given.model_dump() | {
+            "max_minutes": given.max_minutes * settings.time_share / rounds,
+            "rank": tune.choice(sorted({given.rank, *settings.ranks})),
+            "batch_size": tune.choice(sorted({given.batch_size, *settings.batch_sizes})),
+            "learning_rate": _around(given.learning_rate, settings.rate_factor),
+        }
+        results = trials.run(
+            search_trial,
+            {"base": course.plan.base, "examples": examples, "held_out": held_out},
+            space,
+            num_samples=settings.trials,
+            search_alg=BasicVariantGenerator([given.model_dump(include=_SEARCHED)], random_state=given.seed),
+            scheduler=ASHAScheduler("rung", "loss", "min", max_t=RUNGS, grace_period=1, reduction_factor=2),
+            reuse_actors=True,
+        )
+        seconds = time.monotonic() - started
+    facts = [_facts(result) for result in results if result.config]
+    best = min((trial for trial in facts if trial.status == "finished"), key=lambda t: t.losses[-1], default=None)
+    chosen = given.model_copy(update=best.model_dump(include=_SEARCHED)) if best else given
+    summary = f"rank {chosen.rank}, learning rate {chosen.learning_rate:.2g}, batch size {chosen.batch_size}"
+    progress.report(_STAGE, 1, summary if best else "No trial finished, so [train] stands.")
+    marked = tuple(trial.model_copy(update={"chosen": trial is best}) for trial in facts)
+    return Search(settings=chosen, trials=marked, seconds=seconds)
+
+
+def _around(rate: float, factor: float) -> Any:
+    return tune.loguniform(rate / factor, rate * factor) if factor > 1 else rate
+
+
+def _facts(result: Any) -> TrialFacts:
+    losses = tuple((result.metrics or {}).get("losses", ()))
+    return TrialFacts(
+        **{name: result.config[name] for name in _SEARCHED},
+        losses=losses,
+        status="failed" if result.error else "finished" if len(losses) == RUNGS else "stopped",
+    )

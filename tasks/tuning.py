@@ -1,0 +1,79 @@
+"""Run trials on Ray Tune, and bring back what they made."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+
+from mera.core import progress
+from mera.core.errors import MeraError
+from mera.core.stored import atomic
+from mera.core.values import Json
+from mera.models.adapters import hash_adapter
+from mera.tasks.cluster import live_nodes, ray_cluster, trial_resources
+from mera.workload.folder import Workload
+
+
+class Trials:
+    def __init__(self, stage: str, scratch: Path) -> None:
+        self._stage, self._scratch = stage, scratch
+        nodes = live_nodes()
+        self._resources = trial_resources(nodes)
+        self.at_once = sum(int(min(node.get(name, 0) // n for name, n in self._resources.items())) for node in nodes)
+
+    def run(self, trainable: Callable[..., None], data: Json, space: Json | None = None, **options: Any) -> list[Any]:
+        """`data` are the trainable's arguments after its config. `options` go to `TuneConfig`."""
+        watcher = _Progress(self._stage, options.get("num_samples", 1))
+        tuner = tune.Tuner(
+            tune.with_resources(tune.with_parameters(trainable, **data), self._resources),
+            param_space=space,
+            tune_config=tune.TuneConfig(**options),
+            run_config=tune.RunConfig(name="tune", storage_path=str(self._scratch), verbose=0, callbacks=[watcher]),
+        )
+        results = tuner.fit()
+        if watcher.ended < options.get("num_samples", 1):
+            raise KeyboardInterrupt  # Tune swallows one, and returns what it has.
+        return [results[index] for index in range(len(results))]
+
+    def keep(self, result: Any, folder: Path) -> Json:
+        """Copy a finished trial's adapter to `folder`, and give its last metrics."""
+        if result.error or not result.checkpoint or not result.metrics:
+            cause = getattr(result.error, "cause", result.error)
+            if isinstance(cause, MeraError):
+                raise cause
+            raise MeraError(f"Training did not finish: {cause or 'it was stopped'}. Ray's logs are in {self._scratch}.")
+        made = Path(result.checkpoint.path)
+        for name in hash_adapter(made):
+            with atomic(folder / name) as temporary:
+                shutil.copyfile(made / name, temporary)
+        return dict(result.metrics)
+
+
+@contextmanager
+def on_ray(workload: Workload, stage: str) -> Iterator[Trials]:
+    progress.report(stage, 0, "starting Ray")
+    scratch = workload.store / "training"
+    shutil.rmtree(scratch, ignore_errors=True)  # What the last trials made has been kept by now.
+    with ray_cluster(workload.settings.services.ray_address, scratch / "ray"):
+        yield Trials(stage, scratch)
+
+
+class _Progress(tune.Callback):
+    def __init__(self, stage: str, trials: int) -> None:
+        self._stage, self._trials = stage, trials
+        self._done: dict[str, float] = {}
+        self.ended = 0
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Json, **info: Any) -> None:
+        self._done[trial.trial_id] = result["share_done"]
+        progress.report(self._stage, min(sum(self._done.values()) / self._trials, 0.999), result["detail"])
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self._done[trial.trial_id] = 1
+        self.ended += 1
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self.on_trial_complete(iteration, trials, trial)
