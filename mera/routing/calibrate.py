@@ -12,7 +12,8 @@ from mera.models.student import BaseModelRef
 from mera.routing.comparison import RouterCandidate, RouterComparison, RouterKind
 from mera.routing.costs import Costs
 from mera.routing.embedder import load_embedder
-from mera.routing.fit import Examples, Floats, fit_router, held_out_scores
+from mera.routing.fit import Examples, fit_router, held_out_scores
+from mera.routing.ridge import Floats
 from mera.routing.router import OperatingPoint, Router, features, latest_text
 
 POINTS = 100
@@ -48,7 +49,7 @@ def fit_routing(
 ) -> Routing:
     """`tolerated_errors` is a share of the trials' weight; `attempt_cost` is a share of a teacher's call."""
     trials = [trial for trial in trials if trial.weight > 0]
-    confidences = np.array([-np.inf if trial.confidence is None else trial.confidence for trial in trials])
+    confidences = np.array([-np.inf if trial.confidence is None else float(trial.confidence) for trial in trials])
     confidences[~np.isfinite(confidences)] = -np.inf
     if not np.isfinite(confidences).any():
         return Routing()

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mera.routing.fit import Examples, Floats, Mask, score_of
+from mera.routing.fit import Examples, Mask, score_of
+from mera.routing.ridge import Floats
 
 _CUTS = (0.0, *score_of(np.linspace(0.05, 0.95, 19)).round(4).tolist())
 _RESAMPLES = 400

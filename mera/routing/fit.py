@@ -1,71 +1,73 @@
-"""Fit a router by ridge regression.
+"""Fit a router: a ridge regression on each block of features, and a blend of those, all chosen on inner folds.
 
-The paper fits a logistic regression to a label. Ridge takes any target, such as the gain of one model over another.
+The paper fits a logistic regression to a label. Ridge takes any target, such as one model's gain over another.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.sparse.linalg import LinearOperator, lsqr
+from scipy.optimize import nnls
 from sklearn.feature_extraction import DictVectorizer
 
 from mera.models.student import BaseModelRef
-from mera.routing.router import Router
-from mera.routing.shape import PREFIX
+from mera.routing import ridge
+from mera.routing.ridge import Floats
+from mera.routing.router import PIECE, SHAPE, Router
 
-Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 _PENALTIES = (81.0, 27.0, 9.0, 3.0, 1.0)
-_SHAPE_PENALTY = 200.0
-"""On standardised counts. It expects each to move the target by about 0.03."""
-_LEAST_VARIANCE = 0.01
-_INNER_FOLDS = 3
+_INNER_FOLDS = 5
+_DAMPING = 0.1
+"""Without it, a block that never varies would have its rounding errors blown up to fit."""
 _SLOPE = 4.0
 """Makes a score near 0.5 equal to the predicted target."""
 
 
 @dataclass(frozen=True)
-class Examples:
-    """One row per call. The columns are the named features, then the embedding."""
-
+class _Block:
     matrix: Any
-    names: list[str]
-    shape_columns: list[int]
-    embedder: BaseModelRef | None
+    solver: Callable[[Any, Floats, Floats], ridge.Solver]
+    names: list[str] | None
+    """None for the embedding."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """One row per call."""
+
+    blocks: tuple[_Block, ...]
     targets: Floats
-    """From 0, where the teacher should be asked, to 1."""
+    """Higher where the student should be tried."""
     weights: Floats
     tapes: NDArray[np.str_]
+    embedder: BaseModelRef | None = None
 
     @classmethod
     def of(cls, features: Sequence[dict[str, float]], targets: Floats, weights: Floats, tapes: Sequence[str]) -> Self:
         vectorizer = DictVectorizer()
-        matrix = sparse.csr_array(vectorizer.fit_transform(features))
-        names = vectorizer.feature_names_
-        shape = [column for column, name in enumerate(names) if name.startswith(PREFIX)]
-        return cls(matrix, names, shape, None, targets, weights / weights.mean(), np.array(tapes))
+        matrix, names = sparse.csr_array(vectorizer.fit_transform(features)), np.array(vectorizer.feature_names_)
+        shape, piece = np.char.startswith(names, SHAPE), np.char.startswith(names, PIECE)
+        texts = [_Block(matrix[:, own], ridge.for_words, names[own].tolist()) for own in (~shape & ~piece, piece)]
+        counts = _Block(matrix[:, shape].toarray(), ridge.for_counts, names[shape].tolist())
+        return cls((*texts, counts), targets, weights / weights.mean(), np.array(tapes))
 
     def with_embedding(self, embedder: BaseModelRef, vectors: Sequence[NDArray[np.float32]]) -> Self:
-        matrix = sparse.hstack([self.matrix, sparse.csr_array(np.array(vectors))], format="csr")
-        return replace(self, matrix=matrix, embedder=embedder)
+        block = _Block(np.array(vectors, dtype=float), ridge.for_vectors, None)
+        return replace(self, blocks=(*self.blocks, block), embedder=embedder)
 
     def without_features(self) -> Self:
-        return replace(self, matrix=self.matrix[:, len(self.names) :], names=[], shape_columns=[])
+        return replace(self, blocks=tuple(block for block in self.blocks if block.names is None))
 
     def __getitem__(self, rows: Mask) -> Self:
-        return replace(
-            self,
-            matrix=self.matrix[rows],
-            targets=self.targets[rows],
-            weights=self.weights[rows],
-            tapes=self.tapes[rows],
-        )
+        blocks = tuple(replace(block, matrix=block.matrix[rows]) for block in self.blocks)
+        targets, weights, tapes = self.targets[rows], self.weights[rows], self.tapes[rows]
+        return replace(self, blocks=blocks, targets=targets, weights=weights, tapes=tapes)
 
     def folds(self, count: int) -> list[Mask]:
         """Each fold's rows. Calls in one tape are alike, so a tape is never split."""
@@ -76,13 +78,17 @@ class Examples:
 
 
 def fit_router(examples: Examples) -> Router:
-    bias, weights = _fit(examples)
-    rounded, named = (_SLOPE * weights).round(5).tolist(), len(examples.names)
+    bias, solved = _fit(examples)
+    named: dict[str, float] = {}
+    embedding: list[float] = []
+    for block, weights in zip(examples.blocks, solved, strict=True):
+        rounded = (_SLOPE * weights).round(5).tolist()
+        if block.names is None:
+            embedding = rounded
+        else:
+            named |= {name: weight for name, weight in zip(block.names, rounded, strict=True) if weight}
     return Router(
-        bias=_SLOPE * (bias - 0.5),
-        weights={name: weight for name, weight in zip(examples.names, rounded[:named], strict=True) if weight},
-        embedder=examples.embedder,
-        embedding_weights=tuple(rounded[named:]),
+        bias=_SLOPE * (bias - 0.5), weights=named, embedder=examples.embedder, embedding_weights=tuple(embedding)
     )
 
 
@@ -90,64 +96,41 @@ def held_out_scores(examples: Examples, folds: Sequence[Mask]) -> Floats:
     """Each row's score from a router that never saw its fold."""
     predicted = np.zeros(len(examples.targets))
     for fold in folds:
-        bias, weights = _fit(examples[~fold])
-        predicted[fold] = bias + examples.matrix[fold] @ weights
+        bias, solved = _fit(examples[~fold])
+        predicted[fold] = bias + sum(block.matrix[fold] @ w for block, w in zip(examples.blocks, solved, strict=True))
     return score_of(predicted)
 
 
 def score_of(predicted: Floats) -> Floats:
     """What `Router.score` gives for these predicted targets."""
-    return (1 + np.tanh(_SLOPE * (predicted - 0.5) / 2)) / 2
+    return np.asarray((1 + np.tanh(_SLOPE * (predicted - 0.5) / 2)) / 2)
 
 
-def _fit(examples: Examples) -> tuple[float, Floats]:
-    """The penalty is eased for as long as that lowers the error on inner folds."""
-    inner = [(_Ridge(examples[~fold]), examples[fold]) for fold in examples.folds(_INNER_FOLDS)]
-    best, least = _PENALTIES[0], np.inf
+def _fit(examples: Examples) -> tuple[float, list[Floats]]:
+    """The bias, and each block's weights. Under one penalty, a weak block would add its noise to a strong one."""
+    targets, weights, folds = examples.targets, examples.weights, examples.folds(_INNER_FOLDS)
+    penalties, held_out = zip(*(_tuned(block, targets, weights, folds) for block in examples.blocks), strict=True)
+    mean, root = float(np.average(targets, weights=weights)), np.sqrt(weights)
+    moves = np.vstack([root[:, None] * np.transpose(held_out), _DAMPING * np.eye(len(held_out))])
+    shares = nnls(moves, np.append(root * (targets - mean), np.zeros(len(held_out))))[0]
+    fits = [b.solver(b.matrix, targets, weights)(p) for b, p in zip(examples.blocks, penalties, strict=True)]
+    bias = mean + sum(share * (bias - mean) for share, (bias, _) in zip(shares, fits, strict=True))
+    return float(bias), [share * solved for share, (_, solved) in zip(shares, fits, strict=True)]
+
+
+def _tuned(block: _Block, targets: Floats, weights: Floats, folds: Sequence[Mask]) -> tuple[float, Floats]:
+    """The penalty, eased for as long as the error falls, and how far it moves each held-out row from the mean."""
+    solvers = [block.solver(block.matrix[~fold], targets[~fold], weights[~fold]) for fold in folds]
+    held, means = [block.matrix[fold] for fold in folds], np.zeros(len(targets))
+    for fold in folds:
+        means[fold] = np.average(targets[~fold], weights=weights[~fold])
+    best, least = (_PENALTIES[0], np.zeros(len(targets))), np.inf
     for penalty in _PENALTIES:
-        error = sum(_squared_error(held, *ridge.solve(penalty)) for ridge, held in inner)
-        if error >= least:
+        predicted = np.zeros(len(targets))
+        for fold, solve, matrix in zip(folds, solvers, held, strict=True):
+            bias, solved = solve(penalty)
+            predicted[fold] = bias + matrix @ solved
+        if (error := float(weights @ (predicted - targets) ** 2)) >= least:
             break
-        best, least = penalty, error
-    return _Ridge(examples).solve(best)
-
-
-def _squared_error(examples: Examples, bias: float, weights: Floats) -> float:
-    return float(examples.weights @ (bias + examples.matrix @ weights - examples.targets) ** 2)
-
-
-class _Ridge:
-    """Columns are scaled for the fit, and the scales are folded into the weights, so serving needs none."""
-
-    def __init__(self, examples: Examples) -> None:
-        matrix, share = examples.matrix, examples.weights / examples.weights.sum()
-        self._examples, self._width = examples, matrix.shape[1]
-        seen = np.bincount(matrix.indices, minlength=self._width)
-        self._columns = np.flatnonzero(seen >= 2)  # A word of one call predicts nothing, and is most of the words.
-        self._matrix = matrix[:, self._columns]
-        self._means = share @ self._matrix
-        variances = share @ self._matrix.power(2) - self._means**2
-        self._shape = np.isin(self._columns, examples.shape_columns)
-        words = (self._columns < len(examples.names)) & ~self._shape
-        self._scales = np.ones(len(self._columns))
-        # Inverse document frequency, at the size that gives the words as much say as the embedding.
-        rarity = 1 + np.log(len(share) / seen[self._columns[words]])
-        self._scales[words] = rarity / np.sqrt(max(1e-9, variances[words] @ rarity**2))
-        self._scales[self._shape] = np.maximum(variances[self._shape], _LEAST_VARIANCE) ** -0.5
-
-    def solve(self, penalty: float) -> tuple[float, Floats]:
-        targets, root = self._examples.targets, np.sqrt(self._examples.weights)
-        scales = self._scales / np.sqrt(np.where(self._shape, _SHAPE_PENALTY, penalty))
-        matrix, transposed, means = self._matrix, self._matrix.T, self._means
-        # Centring by an operator keeps the matrix sparse.
-        centred = LinearOperator(
-            matrix.shape,
-            matvec=lambda w: root * (matrix @ (scales * w) - means @ (scales * w)),
-            rmatvec=lambda r: scales * (transposed @ (root * r) - means * (root @ r)),
-            dtype=float,
-        )
-        mean = np.average(targets, weights=self._examples.weights)
-        solved = scales * lsqr(centred, root * (targets - mean), damp=1, atol=1e-4, btol=1e-4)[0]
-        weights = np.zeros(self._width)
-        weights[self._columns] = solved
-        return float(mean - means @ solved), weights
+        best, least = (penalty, predicted - means), error
+    return best

@@ -13,7 +13,10 @@ from mera.core.stored import Record
 from mera.models.student import BaseModelRef
 from mera.routing.shape import shape_of
 
+SHAPE, PIECE = "shape ", "piece "
+"""These start the names that are not a word's. No hash starts so, so a router of words alone never meets them."""
 _MAX_CHARS = 2000
+_PIECE_CHARS = 4
 
 
 class RoutingSettings(Record, frozen=True):
@@ -30,7 +33,7 @@ def latest_text(request: Request) -> str:
 
 
 def features(request: Request, signature: str) -> dict[str, float]:
-    """Where the conversation stands, the words of its latest and its first message, and the latest's shape.
+    """Where the conversation stands, the words of its first and latest message, and the latest's pieces and shape.
 
     Words are hashed, so a stored router holds none of the users' words.
     """
@@ -49,8 +52,22 @@ def features(request: Request, signature: str) -> dict[str, float]:
         words = re.findall(r"\w+", re.sub(r"\d+", "0", text[:_MAX_CHARS].lower()))
         grams = {*words, *map(" ".join, pairwise(words))}
         found |= {f"{step} {place} {gram}": len(grams) ** -0.5 for gram in sorted(grams)}
-    hashed = {f"{zlib.crc32(name.encode()):x}": value for name, value in found.items()}
-    return hashed | shape_of(last[:_MAX_CHARS])
+    pieces = _pieces(last[:_MAX_CHARS])
+    return (
+        {_hashed(name): value for name, value in found.items()}
+        | {PIECE + _hashed(f"{step} {piece}"): len(pieces) ** -0.5 for piece in pieces}
+        | {SHAPE + name: value for name, value in shape_of(last[:_MAX_CHARS]).items()}
+    )
+
+
+def _pieces(text: str) -> list[str]:
+    """Runs of characters, which see stems, punctuation and the form of numbers."""
+    words = {f" {word} " for word in re.sub(r"\d", "0", text.lower()).split()}
+    return sorted({word[i : i + _PIECE_CHARS] for word in words for i in range(max(1, len(word) - _PIECE_CHARS + 1))})
+
+
+def _hashed(name: str) -> str:
+    return f"{zlib.crc32(name.encode()):x}"
 
 
 class Router(Record, frozen=True):

@@ -2,9 +2,7 @@
 
 import math
 import re
-
-PREFIX = "shape "
-"""No hashed name starts so, which leaves the scores of a router without these features as they were."""
+from collections import Counter
 
 _WORD, _NUMBER = re.compile(r"[^\W\d]+"), re.compile(r"\d+(?:[.,/]\d+)*")
 _COUNTED = {
@@ -17,6 +15,19 @@ _COUNTED = {
     "brackets": re.compile(r"[(\[{]"),
     "capitals": re.compile(r"\b[A-Z]"),
 }
+_CUES = {
+    "spelled": "one two three four five six seven eight nine ten eleven twelve twenty thirty hundred thousand "
+    "million dozen",
+    "ratios": "half twice thrice double doubled doubles triple tripled triples third thirds quarter quarters times "
+    "percent percentage",
+    "comparisons": "than more less fewer most least same equal equally",
+    "conditions": "if unless except but however only otherwise either instead",
+    "negations": "not no never none without cannot",
+    "sequence": "first second then next last before after until ago already now remaining rest left",
+    "quantifiers": "each every per all both",
+}
+"""English alone. Each is too rare to learn from a few hundred calls, and their kind is not."""
+_KIND_OF = {word: kind for kind, words in _CUES.items() for word in words.split()}
 
 
 def shape_of(text: str) -> dict[str, float]:
@@ -30,4 +41,6 @@ def shape_of(text: str) -> dict[str, float]:
         "distinct numbers": len(set(numbers)),
         "longest number": max(map(len, numbers), default=0),
     }
-    return {PREFIX + name: math.log1p(count) for name, count in counts.items()}
+    cues = Counter(map(_KIND_OF.get, words))
+    counts |= {kind: cues[kind] for kind in _CUES}
+    return {name: math.log1p(count) for name, count in counts.items()}

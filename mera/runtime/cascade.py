@@ -75,8 +75,12 @@ class Student:
         signature = skill.signature.id
         if needs := unsupported(request):
             return Attempt("student", reason=f"uses {needs}", signature=signature)
-        if point is None or not await self._routed_here(request, signature, point):
-            return Attempt("student", reason="routed to the teacher", signature=signature)
+        try:
+            if point is None or not await self._routed_here(request, signature, point):
+                return Attempt("student", reason="routed to the teacher", signature=signature)
+        except Exception as error:
+            logger.error("The router failed: %s: %s", type(error).__name__, brief(error))
+            return Attempt("student", reason=FAILED, signature=signature)
         try:
             completion = await self._model.complete(chat)
         except PromptTooLongError:
