@@ -58,7 +58,7 @@ def test_the_router_skips_what_this_student_gets_wrong():
     first, lexical = routing.comparison.candidates
     assert tried(routing, "track order 9000")
     assert not tried(routing, "compute order 9000")
-    assert (routing.comparison.kept, lexical.auc) == ("lexical", 1)
+    assert (routing.comparison.kept, lexical.auc) == ("lexical", pytest.approx(1))
     assert routing.cost == lexical.cost == pytest.approx(first.cost - 0.04, abs=0.011)
     assert Routing.model_validate_json(routing.model_dump_json()) == routing
 
