@@ -8,23 +8,29 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.running import cycle_figures, run_mera
+from mera.core.values import Json
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_on_snips(description: str | None, settings: dict[str, str], *options: object) -> tuple[Json, Json]:
+    """The figures and the report of `mera cycle OPTIONS`."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--keep", type=Path, help="A new folder in which to keep the workload.")
     arguments = parser.parse_args()
     log = arguments.data / "snips" / "traces.jsonl.gz"
     if not log.exists():
         sys.exit(f"{log} is missing. docs/benchmarks.md says how to make it; name its folder with --data.")
-    os.environ["MERA_TRAIN__MAX_MINUTES"] = "40"
+    os.environ.update(settings)
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch) / "snips"
         run_mera("init", folder)
         ingest = run_mera("-C", folder, "ingest", log.resolve())
-        cycle = run_mera("-C", folder, "cycle")
-    print(json.dumps(cycle_figures(cycle) | {"ingest_seconds": ingest.seconds}))
+        cycle = run_mera("-C", folder, "cycle", *options)
+    return cycle_figures(cycle) | {"ingest_seconds": ingest.seconds}, cycle.result["report"]
+
+
+def main() -> None:
+    print(json.dumps(run_on_snips(__doc__, {"MERA_TRAIN__MAX_MINUTES": "40"})[0]))
 
 
 if __name__ == "__main__":

@@ -27,12 +27,12 @@ def replay_arms(
     slices, both = [slice for slice, _ in sample], [outcome for _, outcome in sample]
     requests = {outcome.signature: slice.request for slice, outcome in sample}
     state = candidate.state.at(OperatingPoint())
-    bare = _with_each(state, lambda skill: skill.with_lines([]).model_copy(update={"pinned": ()}))
+    bare = state.model_copy(update={"skillbook": state.skillbook.bare})
 
     def arm(name: str, state: State, model: Model) -> list[Outcome]:
         return grading.replay(Student(state, model), slices, f"Replaying the {name} arm")
 
-    adapter = both if bare == state else arm("adapter", bare, candidate.load())
+    adapter = both if bare.skillbook.skills == state.skillbook.skills else arm("adapter", bare, candidate.load())
     untrained = Remembering(load_untrained())
     base = arm("base", _briefed(bare, requests), untrained)
     return {
@@ -49,11 +49,6 @@ def untrained_limits(longest_key: int, limits: Limits, context_tokens: int) -> L
     return Limits(prompt_tokens=context_tokens - answer, answer_tokens=answer)
 
 
-def _with_each(state: State, change: Callable[[Skill], Skill]) -> State:
-    skills = {id: change(skill) for id, skill in state.skillbook.skills.items()}
-    return state.model_copy(update={"skillbook": state.skillbook.with_skills(skills)})
-
-
 def _briefed(state: State, requests: Mapping[str, Request]) -> State:
     """The adapter has learned the fixed instructions and the tools. Without it the student has to be told them."""
 
@@ -64,4 +59,5 @@ def _briefed(state: State, requests: Mapping[str, Request]) -> State:
         told = ["…".join(skill.signature.template.parts), *tools, *form, skill.instructions]
         return skill.model_copy(update={"instructions": "\n".join(filter(None, told))})
 
-    return _with_each(state, brief)
+    skills = {id: brief(skill) for id, skill in state.skillbook.skills.items()}
+    return state.model_copy(update={"skillbook": state.skillbook.with_skills(skills)})

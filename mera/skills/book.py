@@ -63,6 +63,11 @@ class Skill(Record, frozen=True):
     def with_lines(self, lines: Sequence[Line]) -> "Skill":
         return self.model_copy(update={kind: tuple(text for k, text in lines if k == kind) for kind in _LABELS})
 
+    @property
+    def bare(self) -> "Skill":
+        """With only its name and the answer's format."""
+        return self.with_lines([]).model_copy(update={"pinned": ()})
+
     def fits(self, settings: SkillSettings, count_tokens: Callable[[str], int]) -> bool:
         return (
             len(self.pitfalls) <= settings.max_pitfalls
@@ -92,6 +97,10 @@ class SkillBook(Record, frozen=True):
 
     def with_skills(self, skills: dict[str, Skill]) -> "SkillBook":
         return SkillBook(skills=skills, redacted=self.redacted)
+
+    @cached_property
+    def bare(self) -> "SkillBook":
+        return self.with_skills({id: skill.bare for id, skill in self.skills.items()})
 
     def knows(self, request: Request) -> bool:
         return self._matcher.match(request) is not None

@@ -1,5 +1,6 @@
 """Choose what the student learns from, and count everything that is left out."""
 
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,12 +40,14 @@ class Encoder(Protocol):
 
 
 def select_examples(
-    train: Sequence[tuple[Slice, Verdict]], book: SkillBook, tokenizer: Encoder, limits: Limits
+    train: Sequence[tuple[Slice, Verdict]], book: SkillBook, tokenizer: Encoder, limits: Limits, bare_share: float = 0
 ) -> Selection:
+    """About `bare_share` of the tapes are shown without their skill's lines."""
     examples, answers = [], 0
     left_out: Counter[str] = Counter()
     for slice, verdict in train:
-        example = example_of(slice, verdict, book, tokenizer, limits)
+        is_bare = zlib.crc32(slice.tape_id.encode()) < bare_share * 2**32
+        example = example_of(slice, verdict, book.bare if is_bare else book, tokenizer, limits)
         if isinstance(example, str):
             left_out[example] += 1
         else:

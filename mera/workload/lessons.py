@@ -13,6 +13,8 @@ from mera.verify.verifiers import grade_slice
 from mera.workload.course import Course, Trained
 from mera.workload.plan import needing_traffic
 
+_BARE_SHARE = 0.25
+"""An adapter that never saw a prompt without the skill's lines does worse on one, and the lines get the credit."""
 _SPARE = 1.15
 """A cycle may run faster than the last, and should not then start on a second pass."""
 
@@ -27,7 +29,7 @@ class Lessons:
 
 def lessons_for(course: Course, book: SkillBook) -> Lessons:
     plan = course.plan
-    selection = select_examples(course.train, book, plan.tokenizer, plan.limits)
+    selection = select_examples(course.train, book, plan.tokenizer, plan.limits, _BARE_SHARE)
     with needing_traffic():
         selection.require_answers()
         served = judged_skills(book, plan.look)
