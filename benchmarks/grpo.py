@@ -3,14 +3,15 @@
 import argparse
 import json
 import random
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, combinations_with_replacement, count
+from itertools import combinations_with_replacement, cycle
 from pathlib import Path
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean, stdev
+
+from scipy.stats import t as student_t
 
 from mera.core.telemetry import turn_off_telemetry
 
@@ -32,10 +33,11 @@ from mera.train.sft import train_adapter  # noqa: E402
 
 DEMONSTRATIONS, VALIDATION_TASKS, TEST_TASKS = 32, 150, 400
 ANSWER_TOKENS = 6
+SEEDS = (0, 1, 2)
 # Learning rates and epochs.
-WARM_START = (3e-4, 4)
-PEERS = [WARM_START, (1e-4, 4), (1e-3, 4), (1e-4, 8), (3e-4, 8), (3e-4, 24)]
-GRPO = GrpoSettings()
+WARM_START = (1e-4, 4)
+PEERS = [WARM_START, (3e-4, 4), (2e-4, 6), (5e-5, 8), (1e-4, 8), (3e-5, 24)]
+GRPO = GrpoSettings(learning_rate=6e-5, prompts_per_step=16)
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,13 @@ class Bench:
         self.test, rest = tasks[:TEST_TASKS], tasks[TEST_TASKS:]
         self.validation, self.train = rest[:VALIDATION_TASKS], rest[VALIDATION_TASKS:]
 
-    def sft(self, seed: int, learning_rate: float, epochs: int) -> Path:
+    def sft(self, seed: int, learning_rate: float, epochs: int, repeat: int = 0) -> Path:
+        """A repeat has the same demonstrations in another order, and another start."""
         shown = random.Random(seed).sample(self.train, DEMONSTRATIONS)
         examples = [Example(str(i), task.prompt, self.tokenizer.answer(task.answer)) for i, task in enumerate(shown)]
         output = Path(tempfile.mkdtemp(dir=self.scratch))
-        train_adapter(self.base, examples, TrainSettings(learning_rate=learning_rate, epochs=epochs, seed=seed), output)
+        settings = TrainSettings(learning_rate=learning_rate, epochs=epochs, seed=seed + 1000 * repeat)
+        train_adapter(self.base, examples, settings, output)
         return output
 
     def reward(self, answers: Sequence[tuple[int, str]]) -> list[float]:
@@ -77,3 +81,75 @@ class Bench:
 
     def _task(self, a: int, b: int) -> Task:
         return Task(self.tokenizer.prompt((Turn("system", "Add."), Turn("user", f"{a}+{b}"))), str(a + b))
+
+
+@dataclass(frozen=True)
+class Arm:
+    adapter: Path
+    seconds: float
+    notes: dict[str, object]
+
+
+def with_grpo(bench: Bench, seed: int, minutes: float) -> Arm:
+    """One run, whose last adapter is taken. It never sees the validation tasks."""
+    started, output = time.monotonic(), bench.scratch / f"grpo-{seed}"
+    warm = bench.sft(seed, *WARM_START)
+    left = max(0, minutes - (time.monotonic() - started) / 60)
+    settings, prompts = GRPO.model_copy(update={"max_minutes": left, "seed": seed}), [t.prompt for t in bench.train]
+    result = reinforce(bench.base, warm, prompts, bench.reward, settings, ANSWER_TOKENS, output)
+    return Arm(output, time.monotonic() - started, result.model_dump(exclude={"probe", "done", "seconds"}))
+
+
+def best_sft(bench: Bench, seed: int, seconds: float) -> Arm:
+    """Trains every peer, and more until `seconds` are spent on training alone. Choosing among them is free."""
+    spent, scores, tried = 0.0, dict[Path, float](), []
+    for attempt, (learning_rate, epochs) in enumerate(cycle(PEERS)):
+        if attempt >= len(PEERS) and spent >= seconds:
+            break
+        started = time.monotonic()
+        adapter = bench.sft(seed, learning_rate, epochs, repeat=attempt // len(PEERS))
+        spent += time.monotonic() - started
+        scores[adapter] = fmean(bench.solved(adapter, bench.validation))
+        tried.append({"learning_rate": learning_rate, "epochs": epochs, "validation": round(scores[adapter], 3)})
+    return Arm(max(scores, key=scores.__getitem__), spent, {"tried": tried})
+
+
+def interval(values: Sequence[float]) -> list[float]:
+    """95%, for the mean."""
+    quantile = float(student_t.ppf(0.975, len(values) - 1))
+    return [round(fmean(values) + side * quantile * stdev(values) / len(values) ** 0.5, 2) for side in (-1, 1)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=4, help="Of training, for each arm and seed.")
+    minutes = parser.parse_args().minutes
+    disable_progress_bar()
+    seeds, gains = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch))
+        for seed in SEEDS:
+            arms = {"grpo": with_grpo(bench, seed, minutes)}
+            arms["sft"] = best_sft(bench, seed, arms["grpo"].seconds)
+            solved = {name: bench.solved(arm.adapter, bench.test) for name, arm in arms.items()}
+            gains.append([100 * (ours - peer) for ours, peer in zip(solved["grpo"], solved["sft"], strict=True)])
+            figures = {"seed": seed, "gain_points": fmean(gains[-1]), "interval": interval(gains[-1])}
+            for name, arm in arms.items():
+                figures[name] = {"solved": fmean(solved[name]), "seconds": round(arm.seconds), **arm.notes}
+            print(json.dumps(figures), flush=True)
+            seeds.append(figures)
+    by_seed = [fmean(gain) for gain in gains]
+    summary = {
+        "gain_points": round(fmean(by_seed), 2),
+        "gain_points_by_seed": by_seed,
+        # The seeds share the test tasks, so a task counts once, with its mean over them.
+        "interval_over_tasks": interval([fmean(task) for task in zip(*gains, strict=True)]),
+        "interval_over_seeds": interval(by_seed),
+        "test_tasks": TEST_TASKS,
+        "seeds": seeds,
+    }
+    print(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    main()
