@@ -36,6 +36,19 @@ def read_answer(request: Request, text: str) -> Reply | None:
     return None if None in calls else Reply(tool_calls=tuple(filter(None, calls)))
 
 
+def fixed_parts(request: Request) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    """For each kind of answer that a schema allows, the text that opens it and the start of each of its fields."""
+    calls = tuple(
+        (_spaced(name, request.tools), tuple(f"\n{_spaced(key, fields)}:" for key in fields))
+        for name in request.tools
+        for fields in [_fields(request, name)]
+    )
+    keys: Any = request.body
+    for name in ("response_format", "json_schema", "schema", "properties"):
+        keys = keys.get(name) if isinstance(keys, dict) else None
+    return calls or ((("", tuple(f',{dumps(key)}:' for key in keys)),) if isinstance(keys, dict) else ())
+
+
 def compact(text: str) -> str:
     value = parse_container(text)
     return text.strip() if value is None else dumps(value)

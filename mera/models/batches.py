@@ -3,26 +3,32 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
-from mera.models.decoding import Choose, decode_plain, likeliest, plain_steps
-from mera.models.network import supports_trees
-from mera.models.prefixes import ROOT, Prefixes, SlotCache
+from mera.models.decoding import Choose, likeliest, plain_steps
+from mera.models.drafts import Drafter
+from mera.models.passes import Trees, trees_for
+from mera.models.prefixes import ROOT, Prefixes, SlotPool
 from mera.models.protocol import Decoded
-from mera.models.tree import attention_bias
+from mera.models.tree import Pass
 
 CACHE_TOKENS = 8192
 # Every token in a step attends over all that the batch holds, so past this size it costs more than it shares.
 _BATCH_CALLS, _BATCH_TOKENS = 48, 1024
 # A long prompt is read over several steps, so that the answers beside it keep coming.
 _STEP_TOKENS = 256
+# A step this small waits on memory for the weights, so that a guess that fills it up costs little.
+_FREE_TOKENS = 8
 
 
 @dataclass(eq=False)
 class Call:
     prompt: list[int]
+    drafter: Drafter | None = None
     answer: Decoded = field(default_factory=Decoded)
     result: Future[Decoded] = field(default_factory=Future)
 
@@ -74,19 +80,29 @@ class _Step:
     """The row of each slot that the step computes."""
     tokens: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
-    runs: list[tuple[slice, list[int]]] = field(default_factory=list)
-    """Consecutive rows, with the path that they lie on."""
-    ends: dict[Call, int] = field(default_factory=dict)
-    """The row that gives each call its next token."""
+    paths: list[list[int]] = field(default_factory=list)
+    """For each row, a path that it lies on."""
+    ends: dict[Call, dict[tuple[int, ...], int]] = field(default_factory=dict)
+    """The row that gives a call its next token, if its answer goes on with these guessed ones."""
+    guessed: list[list[int]] = field(default_factory=list)
+    """The slots that each guess holds."""
+
+    def add(self, slot: int, token: int, path: list[int]) -> int:
+        if slot not in self.rows:
+            self.rows[slot] = len(self.rows)
+            self.tokens.append(token)
+            self.depths.append(len(path) - 1)
+            self.paths.append(path)
+        return self.rows[slot]
 
 
 class TreeBatch:
     """All calls in one row, as branches of the cached prefix tree."""
 
     def __init__(
-        self, network: Any, cache_tokens: int = CACHE_TOKENS, choose: Choose = likeliest, max_calls: int = _BATCH_CALLS
+        self, trees: Trees, cache_tokens: int = CACHE_TOKENS, choose: Choose = likeliest, max_calls: int = _BATCH_CALLS
     ) -> None:
-        self._network = network
+        self._trees = trees
         self._choose = choose
         self._max_calls = max_calls
         self._capacity = cache_tokens
@@ -104,9 +120,17 @@ class TreeBatch:
         while self._has_room(step) and (call := waiting()):
             self._paths[call] = []
             self._plan(call, step)
-        if step.rows:
-            for call, chosen in zip(step.ends, self._choose(self._forward(step)), strict=True):
-                call.answer.add(*chosen)
+        if not step.rows:
+            return
+        spare = (_FREE_TOKENS - len(step.rows)) // max(1, len(step.ends))
+        for call in step.ends:
+            for guess in call.drafter(call.answer.tokens, spare) if call.drafter else ():
+                self._guess(call, guess, step)
+        chosen = iter(self._choose(self._forward(step)))
+        for call, ends in step.ends.items():
+            self._accept(call, {guess: next(chosen) for guess in ends})
+        for slots in step.guessed:
+            self._prefixes.release(slots)
 
     def remove(self, call: Call) -> None:
         self._prefixes.release(self._paths.pop(call))
@@ -114,68 +138,58 @@ class TreeBatch:
     def clear(self) -> None:
         self._paths: dict[Call, list[int]] = {}
         self._prefixes = Prefixes(self._capacity)
-        self._cache = SlotCache(self._capacity)
+        self._pool = SlotPool(self._capacity)
 
     def _has_room(self, step: _Step) -> bool:
         beside_longest = len(self._prefixes.held) - max(map(len, self._paths.values()), default=0)
         return len(self._paths) < self._max_calls and len(step.rows) < _STEP_TOKENS and beside_longest < _BATCH_TOKENS
 
     def _plan(self, call: Call, step: _Step) -> None:
-        path, tokens, first = self._paths[call], call.prompt + call.answer.tokens, len(step.rows)
+        path, tokens = self._paths[call], call.prompt + call.answer.tokens
         for depth in range(len(path), len(tokens)):
             parent, last = path[-1] if path else ROOT, depth == len(tokens) - 1
             known = self._prefixes.knows(parent, tokens[depth])
             if not known and not last and len(step.rows) >= _STEP_TOKENS:
                 break
             path.append(slot := self._prefixes.hold(parent, tokens[depth]))
-            # Logits are not cached, so the last token is computed even if it is known.
-            if (last or not known) and slot not in step.rows:
-                step.rows[slot] = len(step.rows)
-                step.tokens.append(tokens[depth])
-                step.depths.append(depth)
-            if last:
-                step.ends[call] = step.rows[slot]
-        if len(step.rows) > first:
-            step.runs.append((slice(first, len(step.rows)), path))
+            if last:  # Logits are not cached, so it is computed even if it is known.
+                step.ends[call] = {(): step.add(slot, tokens[depth], path)}
+            elif not known:
+                step.add(slot, tokens[depth], path)
+
+    def _guess(self, call: Call, guess: list[int], step: _Step) -> None:
+        path = list(self._paths[call])
+        for count, token in enumerate(guess, 1):
+            path.append(slot := self._prefixes.hold(path[-1], token))
+            step.ends[call][tuple(guess[:count])] = step.add(slot, token, path)
+        step.guessed.append(path[-len(guess) :])
+
+    def _accept(self, call: Call, chosen: dict[tuple[int, ...], tuple[int, float]]) -> None:
+        """The answer takes the network's own tokens, for as long as they are those that were guessed."""
+        path, taken = self._paths[call], tuple[int, ...]()
+        call.answer.add(*chosen[taken])
+        while (taken := (*taken, call.answer.tokens[-1])) in chosen:
+            path.append(self._prefixes.hold(path[-1], taken[-1]))
+            call.answer.add(*chosen[taken])
 
     def _forward(self, step: _Step) -> torch.Tensor:
-        device = self._network.device
-        read, depths = torch.tensor(sorted(self._prefixes.held)), torch.tensor(step.depths)
-        visible = torch.zeros(len(depths), len(read), dtype=torch.bool)
-        for rows, path in step.runs:
-            visible[rows, torch.searchsorted(read, torch.tensor(path))] = torch.arange(len(path)) <= depths[rows, None]
-        self._cache.aim(torch.tensor(list(step.rows), device=device), read.to(device))
+        read, depths = np.array(sorted(self._prefixes.held)), np.array(step.depths)
+        visible, row = np.zeros((len(depths), len(read)), dtype=bool), 0
+        for _, (path, *others) in groupby(step.paths, id):
+            rows = slice(row, row := row + 1 + len(others))
+            visible[rows, np.searchsorted(read, path)] = np.arange(len(path)) <= depths[rows, None]
+        self._pool.reserve(int(read[-1]) + 1)
         # Samples of one prompt end at the same row until they differ.
-        ends = {row: place for place, row in enumerate(dict.fromkeys(step.ends.values()))}
-        output = self._network(
-            input_ids=torch.tensor([step.tokens], device=device),
-            position_ids=depths[None].to(device),
-            attention_mask=attention_bias(visible.to(device), self._network.dtype),
-            logits_to_keep=torch.tensor(list(ends), dtype=torch.long, device=device),
-            cache=self._cache,
-            use_cache=True,
-        )
-        logits: torch.Tensor = output.logits[0]
-        return logits if len(ends) == len(step.ends) else logits[[ends[row] for row in step.ends.values()]]
+        ends = [row for rows in step.ends.values() for row in rows.values()]
+        places = {row: place for place, row in enumerate(dict.fromkeys(ends))}
+        written, tensor = torch.tensor(list(step.rows)), torch.from_numpy
+        work = Pass(step.tokens, tensor(depths), tensor(visible), list(places), written, tensor(read))
+        logits = self._trees(work, self._pool)
+        return logits if len(places) == len(ends) else logits[[places[row] for row in ends]]
 
 
 def batch_for(
     network: Any, cache_tokens: int = CACHE_TOKENS, choose: Choose = likeliest, max_calls: int = _BATCH_CALLS
 ) -> Batch:
-    if supports_trees(network) and _supports_slots(network):
-        return TreeBatch(network, cache_tokens, choose, max_calls)
-    return RowBatch(network, choose)
-
-
-def _supports_slots(network: Any) -> bool:
-    """An architecture may reach into its cache in ways that ours does not offer."""
-    call, batch = Call([5, 6, 7]), TreeBatch(network, cache_tokens=8)
-    arrivals = iter([call])
-    try:
-        for _ in range(2):
-            batch.step(lambda: next(arrivals, None))
-    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError, FloatingPointError):
-        return False
-    plain = decode_plain(network, call.prompt, terminator=-1, max_tokens=2)
-    tolerance = 1e-3 if network.dtype == torch.float32 else 0.5
-    return abs(call.answer.log_probability - plain.log_probability) <= tolerance
+    trees = trees_for(network, decoding=True)
+    return TreeBatch(trees, cache_tokens, choose, max_calls) if trees else RowBatch(network, choose)

@@ -3,11 +3,13 @@
 import asyncio
 import threading
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 
 from mera.core.errors import MeraError
 from mera.models.batches import Batch, Call
+from mera.models.drafts import Drafter, Form
 from mera.models.protocol import CLOSED, Decoded
 
 
@@ -21,8 +23,9 @@ class Engine:
         self._round: deque[Call] = deque()
         self._working = self._closed = False
 
-    async def decode(self, prompt: list[int]) -> Decoded:
-        call = Call(prompt)
+    async def decode(self, prompt: list[int], forms: Sequence[Form] | None = None) -> Decoded:
+        """Given `forms`, even none, it guesses ahead. The answer is the same either way."""
+        call = Call(prompt, None if forms is None else Drafter(prompt, forms, *self._stop))
         with self._lock:
             if self._closed:
                 raise MeraError(CLOSED)

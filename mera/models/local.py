@@ -1,7 +1,10 @@
 """The student in this process."""
 
+from functools import lru_cache, partial
 from pathlib import Path
 
+from mera.models.answers import fixed_parts
+from mera.models.drafts import Form
 from mera.models.batches import batch_for
 from mera.models.engine import Engine
 from mera.models.network import backend_name, load_base, merge_adapter, read_probe
@@ -24,10 +27,17 @@ class LocalModel:
             seen = Probe(prompts=prompts, bare=bare, adapted=read_probe(network, prompts))
             check_probe(probe, seen, adapter, self.backend)
         self._engine = Engine(batch_for(network), self._tokenizer.terminator, limits.answer_tokens)
+        self._forms = lru_cache(256)(partial(_forms, self._tokenizer))
 
     async def complete(self, chat: Chat, /) -> Completion:
         prompt = self._tokenizer.prompt_within(chat, self._limits.prompt_tokens)
-        return self._tokenizer.completion(prompt, await self._engine.decode(prompt))
+        forms = self._forms(fixed_parts(chat[0].request)) if chat[0].request else []
+        return self._tokenizer.completion(prompt, await self._engine.decode(prompt, forms))
 
     async def close(self) -> None:
         await self._engine.close()
+
+
+def _forms(tokenizer: ChatTokenizer, parts: tuple[tuple[str, tuple[str, ...]], ...]) -> list[Form]:
+    forms = (Form(tokenizer.encode(opening), tuple(map(tokenizer.encode, fields))) for opening, fields in parts)
+    return sorted(forms, key=lambda form: -len(form.opening))  # One name may be the start of another.

@@ -1,7 +1,6 @@
-"""Load the student's weights, and run them over a prefix tree."""
+"""Load the student's weights and its adapter."""
 
 import ctypes
-import inspect
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from transformers import AutoModelForCausalLM
 from mera.core.errors import BrokenStateError, InputError, brief
 from mera.models.adapters import WEIGHTS
 from mera.models.probe import TOP_TOKENS, Prompts, Reading
-from mera.models.tree import PrefixTree, attention_bias
 
 _IMPOSSIBLE = -1e4
 
@@ -76,39 +74,6 @@ def read_probe(model: Any, prompts: Prompts) -> Reading:
         top = logits.log_softmax(-1).nan_to_num(_IMPOSSIBLE, neginf=_IMPOSSIBLE).topk(TOP_TOKENS)
         reading.append(tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
     return tuple(reading)
-
-
-def tree_forward(model: Any, tree: PrefixTree, nodes: list[int]) -> Any:
-    """The model's output, with logits at `nodes` alone."""
-    device = model.device
-    return model(
-        input_ids=torch.tensor([tree.tokens], device=device),
-        position_ids=torch.tensor([tree.depths], device=device),
-        attention_mask=attention_bias(tree.visibility().to(device), model.dtype),
-        logits_to_keep=torch.tensor(nodes, device=device),
-        use_cache=False,
-    )
-
-
-@torch.no_grad()
-def supports_trees(model: Any) -> bool:
-    """Whether a tree gives this architecture the same logits as plain rows. If not, it runs row by row."""
-    config = model.config.get_text_config()
-    layers = set(getattr(config, "layer_types", None) or ())
-    # A window would need a mask of its own, and a short probe can't show that.
-    windowed = layers - {"full_attention"} if layers else getattr(config, "sliding_window", None)
-    if windowed or "logits_to_keep" not in inspect.signature(model.forward).parameters:
-        return False
-    tree = PrefixTree()
-    tree.add([5, 6, 7, 8, 9, 10, 11])
-    branch = [5, 6, 12, 13]
-    try:
-        packed = tree_forward(model, tree, tree.add(branch)).logits.float()
-    except (RuntimeError, TypeError, ValueError, IndexError):
-        return False
-    plain = model(input_ids=torch.tensor([branch], device=model.device)).logits.float()
-    tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
-    return bool(packed.shape == plain.shape and (packed - plain).norm() <= tolerance * plain.norm())
 
 
 def _keep_freed_memory() -> None:

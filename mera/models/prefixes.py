@@ -2,10 +2,8 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from transformers import Cache
 
 ROOT = -1
 
@@ -52,34 +50,21 @@ class Prefixes:
         return slot
 
 
-class SlotCache(Cache):
-    """What transformers sees: a step writes some slots, and attends over some slots."""
+class SlotPool:
+    """The slots' keys and values: a tensor for each name, with a row for each slot."""
 
     def __init__(self, capacity: int) -> None:
-        super().__init__(layers=[])
         self._size = capacity
-        self._pools: dict[tuple[int, str], torch.Tensor] = {}
-        self._written = self._read = torch.empty(0)
+        self._tensors: dict[int, torch.Tensor] = {}
 
-    def aim(self, written: torch.Tensor, read: torch.Tensor) -> None:
-        self._written, self._read = written, read
-        if (needed := int(read.max()) + 1) > self._size:  # The running calls alone need more than the capacity.
-            self._size = needed + needed // 4
+    def reserve(self, slots: int) -> None:
+        if slots > self._size:  # The running calls alone need more than the capacity.
+            self._size = slots + slots // 4
 
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._exchange((layer_idx, "keys"), key_states), self._exchange((layer_idx, "values"), value_states)
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return len(self._read) - len(self._written)
-
-    def _exchange(self, name: tuple[int, str], states: torch.Tensor) -> torch.Tensor:
-        rows = states[0].transpose(0, 1)
-        pool = self._pools.get(name, rows[:0])
-        if len(pool) < self._size:
-            self._pools[name] = rows.new_empty(self._size, *rows.shape[1:])
-            self._pools[name][: len(pool)] = pool
-            pool = self._pools[name]
-        pool.index_copy_(0, self._written, rows)
-        return pool.index_select(0, self._read).transpose(0, 1)[None]
+    def write(self, name: int, slots: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """Gives the whole tensor."""
+        old = self._tensors.get(name, rows[:0])
+        if len(old) < self._size:
+            self._tensors[name] = rows.new_empty(self._size, *rows.shape[1:])
+            self._tensors[name][: len(old)] = old
+        return self._tensors[name].index_copy_(0, slots, rows)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from mera.core.chat import Request
+
 CLOSED = "The student has been closed."
 
 
@@ -10,6 +12,8 @@ CLOSED = "The student has been closed."
 class Turn:
     role: Literal["system", "user", "assistant"]
     text: str
+    request: Request | None = field(default=None, compare=False, repr=False)
+    """On the first turn. Its schemas help to guess the answer, and are no part of the prompt."""
 
 
 Chat = tuple[Turn, ...]

@@ -26,7 +26,7 @@ def render(request: Request, skill_text: str, slot_values: Sequence[str]) -> Cha
     if turns[-1].role != "user":
         turns.append(Turn("user", "(continue)"))
     merged = (Turn(role, "\n".join(t.text for t in run)) for role, run in groupby(turns, lambda t: t.role))
-    return (Turn("system", system), *merged)
+    return (Turn("system", system, request), *merged)
 
 
 def _turn(request: Request, message: Json) -> Turn:

@@ -1,8 +1,23 @@
 """Many token sequences as one row, in which each shared prefix appears once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of the network. Each row is a token, whose keys and values go to a slot."""
+
+    tokens: list[int]
+    depths: torch.Tensor
+    visible: torch.Tensor
+    """Which of the slots that are read (columns) each row attends to."""
+    wanted: list[int]
+    """The rows whose logits are needed."""
+    written: torch.Tensor
+    read: torch.Tensor
 
 
 class PrefixTree:
@@ -39,8 +54,11 @@ class PrefixTree:
         self._paths.append((first_new, path))
         return path
 
-    def visibility(self) -> torch.Tensor:
-        """Which nodes (columns) each node (row) attends to."""
+    def as_pass(self, wanted: list[int]) -> Pass:
+        slots = torch.arange(len(self))
+        return Pass(self.tokens, torch.tensor(self.depths), self._visibility(), wanted, slots, slots)
+
+    def _visibility(self) -> torch.Tensor:
         visible = torch.zeros(len(self), len(self), dtype=torch.bool)
         for first_new, path in self._paths:
             nodes = torch.tensor(path)

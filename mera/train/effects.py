@@ -6,7 +6,8 @@ from pathlib import Path
 
 from mera.core.slices import Slice
 from mera.core.verdict import Verdict
-from mera.models.network import load_base, merge_adapter, supports_trees
+from mera.models.network import load_base, merge_adapter
+from mera.models.passes import trees_for
 from mera.models.student import Limits
 from mera.models.tokens import ChatTokenizer
 from mera.skills.book import Skill, SkillBook
@@ -25,7 +26,7 @@ class SkillMeter:
     ) -> None:
         network = load_base(base)
         self._network = merge_adapter(network, adapter) if adapter else network
-        self._packed = supports_trees(self._network)
+        self._packed = trees_for(self._network)
         self._tokenizer, self._limits, self._redacted = ChatTokenizer(base), limits, book.redacted
         self._held_out: dict[str, list[tuple[Slice, Verdict]]] = defaultdict(list)
         for slice, verdict in held_out:

@@ -15,7 +15,6 @@ from typing import cast
 
 import torch
 
-from mera.models.network import tree_forward
 from mera.models.tree import PrefixTree
 from mera.train.grpo_settings import GrpoSettings, Reinforced
 from mera.train.lora import Learner
@@ -146,7 +145,7 @@ def log_probabilities(learner: Learner, samples: Sequence[Sample], temperature: 
         tree = PrefixTree()
         nodes = torch.tensor([node for s in samples for node in tree.add(s.inputs)[len(s.prompt) - 1 :]])
         distinct, places = nodes.unique(return_inverse=True)
-        logits = tree_forward(model, tree, distinct.tolist()).logits[0]
+        logits = learner.packed(tree.as_pass(distinct.tolist()))
     else:
         (sample,) = samples
         inputs = torch.tensor([sample.inputs], device=model.device)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 
-from mera.models.network import attach_adapter, load_base, read_probe, supports_trees
+from mera.models.network import attach_adapter, load_base, read_probe
+from mera.models.passes import trees_for
 from mera.models.probe import Probe, probe_prompts
 from mera.models.tokens import ChatTokenizer
 
@@ -21,7 +22,6 @@ class Learner:
         torch.manual_seed(seed)
         network = load_base(base)
         self.tokenizer = ChatTokenizer(base)
-        self.packed = supports_trees(network)
         self._prompts = probe_prompts(self.tokenizer)
         self._bare = read_probe(network, self._prompts)
         self.model: Any  # Left in eval mode: dropout would make shared prefixes differ.
@@ -29,6 +29,7 @@ class Learner:
             self.model = attach_adapter(network, start)
         else:
             self.model = get_peft_model(network, LoraConfig(r=start, lora_alpha=2 * start, target_modules="all-linear"))
+        self.packed = trees_for(network)
         self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         groups = [
             {"params": [weight for name, weight in self.weights.items() if f".{matrix}." in name], "speed": speed}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mera.models.network import tree_forward
+from mera.models.passes import Trees
 from mera.models.tree import PrefixTree
 
 _ROW_NODES = {"cpu": 1024, "cuda": 4096}
@@ -59,7 +59,7 @@ def rows_of(step: Sequence[Example], max_nodes: int) -> Iterator[list[Example]]:
 
 
 def answer_logits(
-    model: Any, examples: Sequence[Example], packed: bool
+    model: Any, examples: Sequence[Example], packed: Trees | None
 ) -> Iterator[tuple[list[Example], torch.Tensor]]:
     """Each row's examples, with the logits that predict their answers' tokens in turn.
 
@@ -73,4 +73,4 @@ def answer_logits(
     for row in filter(None, rows_of(examples, _ROW_NODES[model.device.type])):
         tree = PrefixTree()
         nodes = [node for example in row for node in tree.add(example.inputs)[len(example.prompt) - 1 :]]
-        yield row, tree_forward(model, tree, nodes).logits[0]
+        yield row, packed(tree.as_pass(nodes))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
+from mera.models.passes import Trees
 from mera.train.packing import Example, answer_logits
 
 
@@ -19,7 +20,7 @@ class Scored:
     """Whether greedy decoding would give each answer."""
 
 
-def score_rows(model: Any, examples: Sequence[Example], packed: bool) -> Iterator[Scored]:
+def score_rows(model: Any, examples: Sequence[Example], packed: Trees | None) -> Iterator[Scored]:
     for row, logits in answer_logits(model, examples, packed):
         targets = torch.tensor([token for example in row for token in example.answer], device=logits.device)
         lengths = [len(example.answer) for example in row]
@@ -29,6 +30,6 @@ def score_rows(model: Any, examples: Sequence[Example], packed: bool) -> Iterato
 
 
 @torch.no_grad()
-def losses_by_slice(model: Any, examples: Sequence[Example], packed: bool) -> dict[str, float]:
+def losses_by_slice(model: Any, examples: Sequence[Example], packed: Trees | None) -> dict[str, float]:
     rows = score_rows(model, examples, packed)
     return {e.slice_id: loss for row in rows for e, loss in zip(row.examples, row.losses.tolist(), strict=True)}

@@ -39,7 +39,7 @@ def train_adapter(
     rng = random.Random(settings.seed)
     steps = [step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)]
 
-    blank = Training(done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=learner.packed)
+    blank = Training(done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=bool(learner.packed))
     before = (checkpoint and checkpoint.restore(learner.weights, learner.optimizer)) or blank
     started -= before.seconds
     deadline = started + settings.max_minutes * 60 - _SAVE_SECONDS

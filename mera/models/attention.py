@@ -1,0 +1,51 @@
+"""Attention over a tree, in blocks of rows that each read only the keys that they can see."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from mera.models.tree import attention_bias
+
+_BLOCK_ROWS = (8, 16, 32, 64, 128, 256, 512)
+# What a block costs beyond its pairs of a row and a key: gathering a key, in rows, and the call itself, in pairs.
+_GATHER_ROWS, _CALL_PAIRS = 8, {"cpu": 4_000, "cuda": 400_000}
+
+
+@dataclass(frozen=True)
+class _Block:
+    keys: torch.Tensor
+    bias: torch.Tensor
+
+
+class BlockAttention:
+    """Planned once for a pass, and used by every layer. `visible` has a column for each of `slots`."""
+
+    def __init__(self, visible: torch.Tensor, slots: torch.Tensor, group: int, like: torch.Tensor) -> None:
+        self._rows = min(_BLOCK_ROWS, key=lambda rows: _cost(visible, rows, like.device.type))
+        self._blocks = []
+        for part in visible.split(self._rows):
+            (columns,) = part.any(0).nonzero(as_tuple=True)
+            seen = part[:, columns].repeat_interleave(group, 0).to(like.device)
+            self._blocks.append(_Block(slots[columns].to(like.device), attention_bias(seen, like.dtype)))
+
+    def __call__(self, queries: torch.Tensor, memory: torch.Tensor, scale: float) -> torch.Tensor:
+        """`queries` is [rows, key heads, group, size] and `memory` is [slots, 2, key heads, size]: keys and values.
+
+        The query heads that share a key head become rows of one head, so that no key is copied for them.
+        """
+        _, heads, group, size = queries.shape
+        outputs = []
+        for part, block in zip(queries.split(self._rows), self._blocks, strict=True):
+            keys, values = memory.index_select(0, block.keys).permute(1, 2, 0, 3)[:, None]
+            folded = part.transpose(0, 1).reshape(1, heads, -1, size)
+            output = scaled_dot_product_attention(folded, keys, values, block.bias, scale=scale)
+            outputs.append(output[0].unflatten(1, (-1, group)).transpose(0, 1))
+        return torch.cat(outputs).flatten(1)
+
+
+def _cost(visible: torch.Tensor, rows: int, device: str) -> int:
+    if rows >= 2 * len(visible) and rows != _BLOCK_ROWS[0]:
+        return 2**62
+    keys = pad(visible, (0, 0, 0, -len(visible) % rows)).unflatten(0, (-1, rows)).amax(1).sum(1)
+    return int(keys.sum()) * (min(rows, len(visible)) + _GATHER_ROWS) + len(keys) * _CALL_PAIRS[device]
