@@ -1,13 +1,11 @@
 """The teacher, as a cycle asks it: every answer is cached, and none is paid for twice."""
 
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 from mera.core.chat import Request
-from mera.core.slices import Usage
 from mera.core.values import Json, digest
-from mera.models.teacher_budget import Budget, Spend
+from mera.models.teacher_budget import Budget, Price, Spend, Tariff
 from mera.models.teacher_cache import Cache, Entry
 from mera.models.teacher_local import LocalTeacher
 from mera.models.teacher_protocol import (
@@ -31,10 +29,11 @@ class Teacher:
     """Any thread may call it. `teacher.max_dollars` caps what one instance spends."""
 
     def __init__(
-        self, settings: TeacherSettings, cache: Path | None, price: Callable[[Usage], float], root: Path = Path()
+        self, settings: TeacherSettings, cache: Path | None, price: Price | Tariff, root: Path = Path()
     ) -> None:
         """With no `cache`, answers are kept in memory. A relative `local_model` is taken from `root`."""
-        self.settings, self._price, self._root = settings, price, root
+        self.settings, self._root = settings, root
+        self._tariff = price if isinstance(price, Tariff) else Tariff(lambda model: price)
         self._cache, self._budget = Cache(cache), Budget(settings.max_dollars)
         self._lock = threading.Lock()
         self._source: Source | None = None
@@ -80,7 +79,7 @@ class Teacher:
             raise TeacherUnavailableError("There is no teacher to ask. Set teacher.base_url or teacher.local_model.")
         from mera.models.teacher_endpoint import Endpoint
 
-        return Endpoint(self.settings, self._budget, self._price)
+        return Endpoint(self.settings, self._budget, self._tariff)
 
     def _body(self, request: Request, sample: int) -> Json:
         settings, own = self.settings, request.body

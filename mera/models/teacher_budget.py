@@ -1,12 +1,21 @@
 """What has been spent on the teacher, held under a cap with calls in flight."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from mera.core.slices import Usage
 from mera.core.stored import Record
 from mera.models.teacher_protocol import SpendingCapError
+
+Price = Callable[[Usage], float]
+
+
+@dataclass(frozen=True)
+class Tariff:
+    of: Callable[[str | None], Price]
+    """By the name of the model that is asked."""
 
 
 class Spend(Record, frozen=True):

@@ -3,14 +3,13 @@
 import random
 import re
 import threading
-from collections.abc import Callable
 
 import orjson
 
 from mera.core.chat import Reply
 from mera.core.slices import Usage
 from mera.core.values import Json, dumps, parse_container
-from mera.models.teacher_budget import Bill, Budget
+from mera.models.teacher_budget import Bill, Budget, Price, Tariff
 from mera.models.teacher_pace import Pace, retry_after
 from mera.models.teacher_protocol import Answer, TeacherError, TeacherUnavailableError, limit_of
 from mera.models.teacher_settings import TeacherSettings
@@ -34,8 +33,8 @@ class _CallError(Exception):
 
 
 class Endpoint:
-    def __init__(self, settings: TeacherSettings, budget: Budget, price: Callable[[Usage], float]) -> None:
-        self._settings, self._budget, self._price = settings, budget, price
+    def __init__(self, settings: TeacherSettings, budget: Budget, tariff: Tariff) -> None:
+        self._settings, self._budget, self._tariff = settings, budget, tariff
         self._wire, self._pace = Wire(settings), Pace(settings.requests_per_minute)
         self._room = threading.Semaphore(settings.max_calls)
 
@@ -44,13 +43,14 @@ class Endpoint:
 
     def answer(self, body: Json, seed: int, /) -> tuple[Answer, float]:
         data, tries = orjson.dumps(body), 0
+        price = self._tariff.of(str(body["model"]) if body.get("model") else None)
         # No tokenizer makes more than a token of a byte.
-        worst = self._price(Usage(len(data) + _MARKUP_TOKENS, limit_of(body) or self._settings.max_answer_tokens))
+        worst = price(Usage(len(data) + _MARKUP_TOKENS, limit_of(body) or self._settings.max_answer_tokens))
         with self._room:
             while True:
                 try:
                     with self._budget.reserving(worst) as bill:
-                        answer = self._attempt(data, bill, tries)
+                        answer = self._attempt(data, price, bill, tries)
                 except _CallError as error:
                     if (tries := tries + 1) > error.retries:
                         self._pace.failed(str(error), error.patience)
@@ -62,7 +62,7 @@ class Endpoint:
     def close(self) -> None:
         self._wire.close()
 
-    def _attempt(self, data: bytes, bill: Bill, tries: int) -> Answer:
+    def _attempt(self, data: bytes, price: Price, bill: Bill, tries: int) -> Answer:
         worst, bill.dollars = bill.dollars, 0
         self._pace.take_turn(self._backoff(tries - 1) * random.uniform(0.5, 1) if tries else 0)
         bill.dollars = worst
@@ -76,11 +76,11 @@ class Endpoint:
             bill.dollars = worst if response.status in _PROXY_TIMEOUTS else 0
             raise self._refusal(response, as_object(value.get("error")), tries)
         if usage := usage_of(value.get("usage")):
-            bill.dollars = self._price(usage)
+            bill.dollars = price(usage)
         answer = _read(value, usage, len(data))
         if answer is None:
             raise _CallError("sent something that is no chat completion")
-        bill.dollars = self._price(answer.usage)
+        bill.dollars = price(answer.usage)
         if answer.defect == BY_AN_ERROR:  # Unlike other defects it may not recur, so it must stay out of the cache.
             raise _CallError("failed while answering", retries=self._settings.retries)
         return answer
