@@ -12,13 +12,11 @@ from benchmarks.code_tasks import Task, hidden_tests, read_tasks
 from benchmarks.running import cycle_figures, run_mera
 from mera.core.chat import Reply, Request
 from mera.core.values import Json
-from mera.gate.price_list import with_list_prices
 from mera.models.student import CPU_STUDENT
-from mera.models.teacher import Teacher
-from mera.models.teacher_cache import cache_in
 from mera.traces.identity import named_tape
 from mera.traces.splits import split_of
 from mera.workload.folder import Workload
+from mera.workload.teachers import teacher_for
 
 SYSTEM = "Write the Python function that the user asks for. Reply with the code alone, in one block."
 SETTINGS = """
@@ -51,7 +49,7 @@ arm_slices = 1000
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--keep", type=Path, help="A new folder in which to keep the workload.")
+    parser.add_argument("--keep", type=Path, help="A folder in which to keep the workload.")
     parser.add_argument("--student", default=CPU_STUDENT)
     parser.add_argument("--teacher", help="A model at MERA_TEACHER__BASE_URL. Unset: the reference solutions.")
     parser.add_argument("--full", action="store_true", help="The paper's size: every task, and four cycles with GRPO.")
@@ -59,6 +57,8 @@ def main() -> None:
     parser.add_argument("--cycles", type=int)
     parser.add_argument("--minutes", type=float, help="Of SFT, in each cycle.")
     arguments = parser.parse_args()
+    if arguments.teacher and not arguments.keep:
+        parser.error("--teacher needs --keep, so that a second try finds the answers that were paid for.")
     full = arguments.full
     train, held_out = read_tasks(arguments.data)
     # The paper has no gate, and tunes its threshold on a fifth of the training tasks. Here they choose and gate.
@@ -81,7 +81,7 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch) / "code"
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / "mera.toml").write_text(settings)
         _write_lines(folder / "tests.jsonl", hidden_tests([*train, *held_out]))
         _write_lines(folder / "log.jsonl", _log(folder, splits, arguments.teacher))
@@ -93,18 +93,17 @@ def _log(folder: Path, splits: dict[str, list[Task]], model: str | None) -> list
     teacher = None
     if model:
         os.environ["MERA_SKILLS__DISTIL"] = "true"
-        workload = Workload.open(folder)
-        if not workload.settings.teacher.enabled:
+        if not (teacher := teacher_for(Workload.open(folder))):
             sys.exit("Set MERA_TEACHER__BASE_URL and MERA_TEACHER__MAX_DOLLARS, or MERA_TEACHER__LOCAL_MODEL.")
-        prices = with_list_prices(workload.settings.prices, model).prices
-        teacher = Teacher(workload.settings.teacher, cache_in(workload.store), prices.teacher, folder)
     records = []
     for split, tasks in splits.items():
         for task in tasks:
             messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": task.prompt}]
             body = {"model": model or "reference", "messages": messages}
-            reply = teacher.ask(Request(body)).reply if teacher else Reply(f"```python\n{task.solution}\n```")
-            response = {"choices": [{"message": reply.to_message(), "finish_reason": "stop"}]}
+            answer = teacher.ask(Request(body)) if teacher else None
+            reply = answer.reply if answer else Reply(f"```python\n{task.solution}\n```")
+            finish = "length" if answer and answer.defect else "stop"
+            response = {"choices": [{"message": reply.to_message(), "finish_reason": finish}]}
             records.append({"request": body, "response": response, "conversation_id": _tape_in(split, task)})
     return records
 

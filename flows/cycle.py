@@ -58,7 +58,11 @@ def _adapt(plan: Plan) -> tuple[int, Report]:
             search = search_settings(course, skillbook)
             trained = train_adapter(course, skillbook, search)
             course.add(trained, fit_router(course, trained))
-            if course.settings.grpo.max_minutes and (reinforced := reinforce_adapter(course, trained)):
+            if (
+                course.settings.grpo.max_minutes
+                and course.is_sound
+                and (reinforced := reinforce_adapter(course, trained))
+            ):
                 course.add(reinforced, fit_router(course, reinforced))
         judged = replay_gate(course)
         report = write_report(course, judged, search)

@@ -13,7 +13,7 @@ def run_cycle(workload: Workload, paths: Sequence[str] = ()) -> tuple[int, Repor
     # The flow checks these too, but only after the half minute that its services take to start.
     if paths:
         workload.sources(paths)
-    else:
+    elif not workload.settings.verify.judge_examples:  # Measuring a judge here would give it a second budget.
         Plan(workload)
     progress.report("Starting Prefect", 0)
     services = Services(workload)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from mera.gate.candidate import Contender, judge
 from mera.runtime.state import save_state
 from mera.tasks.stage import stage
-from mera.teaching.consistency import ask_again
 from mera.workload.course import Course
 from mera.workload.releasing import Releases
 from mera.workload.reporting import Judged
+from mera.workload.second_answers import second_answers
 
 
 @stage()
@@ -23,7 +23,7 @@ def _judge(course: Course) -> Judged:
     champion = Contender.stored(workload.states / live.content_hash) if live else None
     if best.calibration.routing.points:  # With none, nothing can be admitted, so the look is free.
         workload.ledger.record(plan.look, plan.cycle.id)
-    again = ask_again(plan.look.slices, plan.teacher, plan.grading.grade) if plan.teacher else {}
+    again = second_answers(plan.look.slices, plan.teacher, plan.verifiers.check(), plan.grading.grade)
     judgement = judge(
         course.contender(best.trained),
         best.calibration.routing,
@@ -32,10 +32,8 @@ def _judge(course: Course) -> Judged:
         plan.data.splits["report"],
         course.settings.gate,
         plan.priced.prices,
-        replace(plan.grading, second_answers=again),
+        replace(plan.grading, second_answers=again.passed),
     )
     content_hash = save_state(judgement.state, course.folder(best.trained.adapter), workload.states).name
     workload.lineage.record(content_hash, plan.data, plan.look)
-    return Judged(
-        judgement=judgement, content_hash=content_hash, parent=live.version if live else None, asked_again=len(again)
-    )
+    return Judged(judgement=judgement, content_hash=content_hash, parent=live.version if live else None, again=again)

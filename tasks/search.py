@@ -20,6 +20,8 @@ from mera.workload.lessons import held_out_examples, lessons_for
 from mera.workload.skilling import Revised
 
 _STAGE = "Searching the settings"
+_LEAST_TRIAL_SECONDS = 30
+"""With less, a trial does little but load the model and score it."""
 _SEARCHED = {"rank", "learning_rate", "batch_size"}
 
 
@@ -46,8 +48,13 @@ def _search(course: Course, skills: Revised) -> Search:
     if not held_out:
         progress.report(_STAGE, 1, "The calibrate split has no verified answer to score a trial on.")
         return Search(settings=given)
+    most_rounds = int(given.max_minutes * 60 * settings.time_share / _LEAST_TRIAL_SECONDS)
+    if most_rounds < 2:
+        progress.report(_STAGE, 1, "There is no time for two trials. Raise train.max_minutes or tune.time_share.")
+        return Search(settings=given)
     with on_ray(course.plan.workload, _STAGE) as trials:
-        started, rounds = time.monotonic(), math.ceil(settings.trials / trials.at_once)
+        started, count = time.monotonic(), min(settings.trials, most_rounds * trials.at_once)
+        rounds = math.ceil(count / trials.at_once)
         space = given.model_dump() | {
             "max_minutes": given.max_minutes * settings.time_share / rounds,
             "rank": tune.choice(sorted({given.rank, *settings.ranks})),
@@ -58,7 +65,7 @@ def _search(course: Course, skills: Revised) -> Search:
             search_trial,
             {"base": course.plan.base, "examples": examples, "held_out": held_out},
             space,
-            num_samples=settings.trials,
+            num_samples=count,
             search_alg=BasicVariantGenerator([given.model_dump(include=_SEARCHED)], random_state=given.seed),
             scheduler=ASHAScheduler("rung", "loss", "min", max_t=RUNGS, grace_period=1, reduction_factor=2),
             reuse_actors=True,

@@ -37,6 +37,8 @@ def _settings(course: Course, search: Search) -> TrainSettings:
 def _train(course: Course, skills: Revised, settings: TrainSettings) -> Trained:
     plan, lessons, adapter = course.plan, lessons_for(course, skills.book), course.named("adapter")
     resume = Checkpoint(course.folder(f"{course.named('checkpoint')}.safetensors"))
+    if before := resume.position():
+        plan.cycle.charge(before.seconds, 0)
     with on_ray(plan.workload, _STAGE) as trials:
         data = {"base": plan.base, "examples": lessons.examples, "resume": resume, "start": course.start}
         (result,) = trials.run(sft_trial, data, settings.model_dump())

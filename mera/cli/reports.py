@@ -147,8 +147,9 @@ def _cycles_text(report: "Report") -> str:
 def _arms_text(analysis: "Analysis") -> str:
     if (arms := analysis.arms) is None:
         return ""
-    rows = [{"arm": name, "right": _percent(estimate)} for name, estimate in arms.accuracy.items()]
-    rows += [{"arm": f"gain from {name.replace('_', ' ')}", "right": _percent(e)} for name, e in arms.gains.items()]
+    cells = [(name, estimate, f"{arms.unreadable[name]:.0%}") for name, estimate in arms.accuracy.items()]
+    cells += [(f"gain from {name.replace('_', ' ')}", estimate, "") for name, estimate in arms.gains.items()]
+    rows = [{"arm": name, "right": _percent(right), "unfinished or unreadable": rest} for name, right, rest in cells]
     return _titled(f"The student's own answers to {arms.slices:,} calls, with no check or fallback:", rows)
 
 

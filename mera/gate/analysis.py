@@ -45,6 +45,8 @@ class Arms(Record, frozen=True):
     accuracy: dict[str, Estimate]
     """Of the student's own answer, with no check, router or fallback."""
     gains: dict[str, Estimate]
+    unreadable: dict[str, float]
+    """The share of answers that ran past the limit or were not in the form, and so count as wrong."""
 
     @classmethod
     def of(cls, arms: Mapping[str, Sequence[Outcome]]) -> "Arms":
@@ -52,6 +54,7 @@ class Arms(Record, frozen=True):
         return cls(
             slices=len(arms["both"]),
             accuracy={name: rate(outcomes, lambda o: o.draft_right) for name, outcomes in arms.items()},
+            unreadable={name: share(outcomes, lambda o: o.draft is None) for name, outcomes in arms.items()},
             gains={name: difference(arms["both"], right[a], right[b]) for name, (a, b) in _GAINS.items()},
         )
 

@@ -1,6 +1,7 @@
 """Where the gain comes from: the student with and without its skills' lines and its adapter, on the same slices."""
 
 from collections.abc import Callable, Mapping
+from itertools import compress
 
 from mera.core.chat import Request
 from mera.core.values import dumps
@@ -10,7 +11,7 @@ from mera.gate.replay import Grading, Outcome, Remembering
 from mera.models.protocol import Model
 from mera.models.student import Limits
 from mera.routing.router import OperatingPoint
-from mera.runtime.cascade import Student
+from mera.runtime.cascade import FAILED, Student
 from mera.runtime.state import State
 from mera.skills.book import Skill
 
@@ -35,17 +36,17 @@ def replay_arms(
     adapter = both if bare.skillbook.skills == state.skillbook.skills else arm("adapter", bare, candidate.load())
     untrained = Remembering(load_untrained())
     base = arm("base", _briefed(bare, requests), untrained)
-    return {
-        "base": base,
-        "skills": arm("skills", _briefed(state, requests), untrained),
-        "adapter": adapter,
-        "both": both,
-    }
+    skills = arm("skills", _briefed(state, requests), untrained)
+    arms = {"base": base, "skills": skills, "adapter": adapter, "both": both}
+    # A prompt that doesn't fit, a crash or a judge's outage is no error of the student's.
+    rows = zip(*arms.values(), strict=True)
+    fair = [all(o.student_usage and o.reason != FAILED and not o.unreached for o in row) for row in rows]
+    return {name: list(compress(outcomes, fair)) for name, outcomes in arms.items()}
 
 
 def untrained_limits(longest_key: int, limits: Limits, context_tokens: int) -> Limits:
     """Room for the whole briefing. An untrained model rambles, so it is stopped well past the longest key."""
-    answer = min(limits.answer_tokens, longest_key * 3 // 2 + 16)
+    answer = min(limits.answer_tokens, longest_key * 3 // 2 + 24)
     return Limits(prompt_tokens=context_tokens - answer, answer_tokens=answer)
 
 

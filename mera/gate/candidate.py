@@ -89,14 +89,19 @@ def judge(
     rival = replay_contender(champion, grading, look.slices, "Replaying the champion") if champion else None
     try:
         model = Remembering(candidate.load())
+        loosest = Student(state.at(routing.points[-1] if routing.points else None), model)
     except BrokenStateError as error:
         absent = grading.replay(_absent, report_slices, "Scoring the report split")
         refusal = Decision(verdict="rejected", reason=str(error))
         return Judgement(state=state.at(None), decision=refusal, report_outcomes=tuple(absent))
 
-    loosest = state.at(routing.points[-1] if routing.points else None)
-    outcomes = grading.replay(Student(loosest, model), look.slices, "Replaying the gate split")
+    outcomes = grading.replay(loosest, look.slices, "Replaying the gate split")
     decision = decide(outcomes, routing.points, rival, look.number, settings, prices)
+    # Ungraded answers count as wrong. That can't admit a candidate, unless they were the champion's.
+    doubtful = [*(rival or ()), *(() if decision.verdict == "admitted" else outcomes)]
+    if ungraded := sum(outcome.unreached and outcome.served for outcome in doubtful):
+        reason = f"The judge could not be asked about {ungraded:,} answers. Check the teacher and teacher.max_dollars."
+        decision = Decision(verdict="insufficient_evidence", reason=reason)
     final = state.at(decision.chosen.point if decision.chosen else None)
     unrouted = Student(candidate.state.at(OperatingPoint()), model)
     return Judgement(

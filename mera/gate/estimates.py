@@ -41,7 +41,11 @@ def ratio(outcomes: Sequence[Outcome], parts: Callable[[Sequence[Outcome]], tupl
 
 
 def cost_1_to_10(outcomes: Sequence[Outcome]) -> Estimate:
-    return ratio(outcomes, lambda tape: (sum(o.weight * call_cost(o) for o in tape), sum(o.weight for o in tape)))
+    """A bootstrap sees no doubt where every call went the same way, so the served share's limits widen it."""
+    cost = ratio(outcomes, lambda tape: (sum(o.weight * call_cost(o) for o in tape), sum(o.weight for o in tape)))
+    served = rate(outcomes, lambda outcome: outcome.served)
+    low, high = (cost.value + served.value - limit for limit in (served.high, served.low))
+    return Estimate(value=cost.value, low=min(cost.low, low), high=max(cost.high, high))
 
 
 def by_tape(outcomes: Sequence[Outcome]) -> list[list[Outcome]]:

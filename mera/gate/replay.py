@@ -9,12 +9,13 @@ from functools import partial
 from mera.core import progress
 from mera.core.chat import Request
 from mera.core.slices import Slice, Usage
-from mera.core.verdict import Grade
+from mera.core.verdict import Grade, Verdict
 from mera.models.answers import write_answer
 from mera.models.protocol import Chat, Completion, Model
 from mera.routing.router import OperatingPoint
 from mera.runtime.cascade import NOT_CONFIDENT, Answerer, Attempt, run_cascade
 from mera.runtime.state import State
+from mera.verify.judge import UNREACHED
 from mera.verify.verifiers import grade_slice
 
 
@@ -37,6 +38,8 @@ class Outcome:
     draft: str | None = None
     """What the student wrote, served or not. None where that was unfinished or unreadable."""
     draft_right: bool = False
+    unreached: bool = False
+    """Whether the draft counts as wrong only because the judge could not be asked."""
 
     @property
     def served(self) -> bool:
@@ -134,7 +137,8 @@ async def replay_async(
 
 def _outcome(grade: Grade, slice: Slice, attempt: Attempt) -> Outcome:
     draft = attempt.reply or attempt.draft
-    draft_right = draft is not None and grade_slice(grade, slice, draft).outcome == "pass"
+    verdict = Verdict("fail") if draft is None else grade_slice(grade, slice, draft)
+    draft_right = verdict.outcome == "pass"
     recorded = grade_slice(grade, slice, slice.output).outcome
     return Outcome(
         tape_id=slice.tape_id,
@@ -149,4 +153,5 @@ def _outcome(grade: Grade, slice: Slice, attempt: Attempt) -> Outcome:
         weight=slice.weight,
         draft=None if draft is None else write_answer(slice.request, draft),
         draft_right=draft_right,
+        unreached=verdict.reason == UNREACHED,
     )

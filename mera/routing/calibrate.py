@@ -39,8 +39,6 @@ class Routing(Record, frozen=True):
     router: Router = Router()
     points: tuple[OperatingPoint, ...] = ()
     """Safest first. Each serves all that the one before it does, so risk only grows along the list."""
-    cost: float = 1.0
-    """Cross-validated, per trial and at the tolerated errors, as a share of always asking the teacher. At most 1."""
     comparison: RouterComparison | None = None
 
 
@@ -76,7 +74,6 @@ def fit_routing(
     return Routing(
         router=fit_router(kept_examples) if kept_examples else Router(),
         points=_points(cut, confidences[kept_scores >= cut]),
-        cost=kept.cost,
         comparison=RouterComparison(candidates=tuple(candidates), kept=kept.kind),
     )
 

@@ -213,8 +213,10 @@ def read_slices(sources: Sequence[Source], settings: IngestSettings) -> tuple[li
 
 
 def commonest_teacher(snapshot: Snapshot) -> str | None:
+    """Among the latest calls, which are those that a cycle is judged on."""
+    latest = f"SELECT model FROM _slices WHERE served_by = 'teacher' ORDER BY {PLACE} DESC LIMIT 2000"
     with connect(snapshot) as db:
-        ((model,),) = db.sql("SELECT mode(model) FROM _slices WHERE served_by = 'teacher'").fetchall()
+        ((model,),) = db.sql(f"SELECT mode(model) FROM ({latest})").fetchall()
     return str(model) if model else None
 
 

@@ -66,9 +66,14 @@ class Course:
     def knew(self) -> dict[str, bool]:
         return self.last.trained.knew if self.last else {}
 
+    @property
+    def is_sound(self) -> bool:
+        """Whether the latest adapter could be loaded, and so can be trained further."""
+        return not self._candidates or bool(self._candidates[-1].calibration.outcomes)
+
     def next_cycle(self) -> bool:
         settings = self.settings.cycles
-        if self.number >= settings.count:
+        if self.number >= settings.count or not self.is_sound:
             return False
         if self.number:
             if not has_gained(self.facts, settings.min_gain):

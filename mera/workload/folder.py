@@ -21,7 +21,7 @@ from mera.gate.price_list import Priced, with_list_prices
 from mera.models.student import default_student
 from mera.release.live import LiveRecord
 from mera.traces.absorbing import absorb
-from mera.traces.dataset import Dataset, load_dataset
+from mera.traces.dataset import Dataset, commonest_teacher, load_dataset
 from mera.traces.ingest import Ingested, ingest
 from mera.traces.lake import Lake, Snapshot
 from mera.traces.settings import IngestSettings
@@ -133,8 +133,7 @@ class Workload:
 
     @cached_property
     def prices(self) -> Prices:
-        """With no look at the lake, so list prices apply only if a setting names the model."""
-        return self.priced(None).prices
+        return self.priced(commonest_teacher(self.lake.head())).prices
 
     def priced(self, recorded_model: str | None) -> Priced:
         return with_list_prices(self.settings.prices, self.settings.teacher.model or recorded_model)

@@ -15,11 +15,8 @@ from mera.core.values import digest, file_digest
 from mera.core.verdict import Verdict
 from mera.gate.evidence import require_evidence
 from mera.gate.looks import Look, plan_look
-from mera.gate.price_list import with_list_prices
 from mera.gate.replay import Grading
 from mera.models.student import BaseModelRef, Limits, pin_student
-from mera.models.teacher import Spend, Teacher
-from mera.models.teacher_cache import cache_in
 from mera.skills.edits import EDITS_FILE, read_edits
 from mera.traces.dataset import Dataset, commonest_teacher
 from mera.traces.lake import Manifest, Snapshot
@@ -27,6 +24,7 @@ from mera.verify.turns import CORES
 from mera.verify.verifiers import Verifiers
 from mera.workload.arrivals import mark_used, new_slices
 from mera.workload.folder import Workload
+from mera.workload.teachers import teacher_for
 from mera.workload.unfinished import Unfinished, discard_unfinished
 
 if TYPE_CHECKING:
@@ -55,9 +53,12 @@ class Plan:
 
     def __init__(self, workload: Workload, min_new_slices: int = 0) -> None:
         self.workload = workload
-        recorded = commonest_teacher(workload.lake.head())
-        self.priced = workload.priced(recorded)
-        self.teacher = _teacher(workload, recorded)
+        self.teacher = teacher_for(workload)
+        if workload.settings.skills.distil and not self.teacher:
+            raise InputError(
+                "skills.distil needs a teacher that a cycle may ask. Set teacher.base_url and teacher.max_dollars, or "
+                "teacher.local_model."
+            )
         self.verifiers = Verifiers.pin(workload.settings.verify, workload.root, self.teacher)
         self._charged = 0.0
         found = Unfinished.find(workload)
@@ -68,6 +69,7 @@ class Plan:
         begun = workload.ledger.recall(kept.id, self.data.splits["gate"]) if kept else None
         self.look: Look = begun or self._new_look()
         self.cycle = kept or Unfinished.draft(workload, self._key(self.snapshot.manifest), self.snapshot.manifest)
+        self.priced = workload.priced(commonest_teacher(self.snapshot))
         self.edits = read_edits(workload.root, self.data.signatures)
 
     @cached_property
@@ -110,15 +112,20 @@ class Plan:
 
         def charged() -> R:
             started, result = time.monotonic(), run()
-            spend = Spend()
+            self.cycle.charge(time.monotonic() - started, 0)
+            self.spent()
             if self.teacher:
-                spend = self.teacher.spend
                 self.teacher.close()  # A local one holds memory that training needs. It opens again when asked.
-            self.cycle.charge(time.monotonic() - started, spend.dollars + spend.cached_dollars - self._charged)
-            self._charged = spend.dollars + spend.cached_dollars
             return result
 
         return self.cycle.once(stage, kind, charged)
+
+    def spent(self) -> tuple[float, float]:
+        """The finished stages' seconds, and the teacher's dollars until now."""
+        paid = self.teacher.spend.dollars + self.teacher.spend.cached_dollars if self.teacher else 0
+        self.cycle.charge(0, paid - self._charged)
+        self._charged = paid
+        return self.cycle.spent
 
     @cached_property
     def base(self) -> BaseModelRef:
@@ -147,7 +154,7 @@ class Plan:
         discard_unfinished(self.workload)
 
     def _key(self, manifest: Manifest) -> str:
-        settings = self.workload.settings.model_dump(mode="json", include=_DECIDING)
+        settings = self.workload.settings.model_dump(mode="json", include=_DECIDING, exclude={"gate": {"arm_slices"}})
         pinned = [record.model_dump(mode="json") for record in (self.base, self.verifiers)]
         teacher = self.teacher and self.teacher.settings.model_dump(mode="json", include=_DECIDING_TEACHER)
         edits = file_digest(path) if (path := self.workload.root / EDITS_FILE).exists() else None
@@ -167,17 +174,3 @@ class Plan:
         with needing_traffic():
             require_evidence(self.data, earlier, settings)
         return plan_look(self.data.splits["gate"], earlier, settings.budget)
-
-
-def _teacher(workload: Workload, recorded: str | None) -> Teacher | None:
-    settings = workload.settings
-    if not settings.teacher.enabled:
-        if settings.skills.distil:
-            raise InputError(
-                "skills.distil needs a teacher that a cycle may ask. Set teacher.base_url and teacher.max_dollars, or "
-                "teacher.local_model."
-            )
-        return None
-    asked = settings.teacher.ask_model
-    prices = (with_list_prices(settings.prices, asked) if asked else workload.priced(recorded)).prices
-    return Teacher(settings.teacher, cache_in(workload.store), prices.teacher, workload.root)

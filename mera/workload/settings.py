@@ -122,6 +122,10 @@ def _explain(problem: Any, fields: Mapping[str, FieldInfo], origins: Mapping[str
     if isinstance(value, dict) and value and "." not in name:
         name += f".{next(iter(value))}"
     same_key = [known for known in fields if known.partition(".")[2] == name.rpartition(".")[2]]
-    close = difflib.get_close_matches(name, same_key or fields, n=1, cutoff=0.1 if same_key else 0.7)
-    step = f"Did you mean {close[0]}?" if close else "Remove it; docs/settings.md lists the settings."
+    close = same_key if same_key and "." not in name else _closest(name, same_key, fields)
+    step = f"Did you mean {' or '.join(close)}?" if close else "Remove it; docs/settings.md lists the settings."
     return f"{origins.get(name, path)}: unknown setting {name}. {step}"
+
+
+def _closest(name: str, same_key: list[str], fields: Mapping[str, FieldInfo]) -> list[str]:
+    return difflib.get_close_matches(name, same_key or fields, n=1, cutoff=0.1 if same_key else 0.7)

@@ -59,6 +59,10 @@ def test_intervals_cover_the_truth_when_a_tapes_calls_fail_together(length):
     assert min(map(sum, zip(*hits, strict=True))) >= 54
 
 
+def test_a_few_calls_that_all_went_one_way_leave_doubt():
+    assert cost_1_to_10([outcome(n) for n in range(3)]).high > 0.7
+
+
 def test_each_baseline_does_what_its_name_says():
     found = {name: Policy.of(o) for name, o in baselines(replayed(range(500)), replayed(range(500, 900)), 0.46).items()}
     figures = {name: (round(p.quality.value, 2), round(p.cost_ratio_1_to_10.value, 2)) for name, p in found.items()}

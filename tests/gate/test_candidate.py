@@ -6,14 +6,19 @@ import zlib
 import pytest
 
 from mera.core.errors import InputError
+from mera.core.verdict import Verdict
 from mera.gate.candidate import Contender, calibrate, judge
 from mera.gate.cost import Prices
 from mera.gate.decide import GateSettings
 from mera.gate.evidence import judged_skills, require_evidence
 from mera.gate.looks import Look
+from mera.gate.replay import Grading
 from mera.gate.report import score
 from mera.models.student import StudentSettings, pin_student
+from mera.routing.calibrate import Routing
+from mera.routing.router import OperatingPoint
 from mera.runtime.state import hash_adapter
+from mera.verify.judge import UNREACHED
 from tests.helpers import TOOLS, ScriptedModel, Traces, order_log, record, request, skillbook, state_of
 
 
@@ -58,6 +63,13 @@ def test_the_champion_again_saves_nothing(data):
     again = run(data, scripted(state_of(data), student), champion=scripted(first.state, student))
     assert again.decision.verdict != "admitted"
     assert "5% over the champion" in again.decision.reason
+
+
+def test_a_judge_that_is_down_is_no_verdict_on_the_student(data):
+    candidate, grading = scripted(state_of(data), student), Grading(lambda *_: Verdict("unjudged", UNREACHED))
+    routing, slices = Routing(points=(OperatingPoint(),)), data.splits["gate"]
+    decision = judge(candidate, routing, None, Look(1, slices), slices[:5], GateSettings(), Prices(), grading).decision
+    assert (decision.verdict, "judge could not be asked" in decision.reason) == ("insufficient_evidence", True)
 
 
 def test_a_student_that_is_confidently_wrong_is_rejected(data):

@@ -59,7 +59,7 @@ def test_the_router_skips_what_this_student_gets_wrong():
     assert tried(routing, "track order 9000")
     assert not tried(routing, "compute order 9000")
     assert (routing.comparison.kept, lexical.auc) == ("lexical", pytest.approx(1))
-    assert routing.cost == lexical.cost == pytest.approx(first.cost - 0.04, abs=0.011)
+    assert lexical.cost == pytest.approx(first.cost - 0.04, abs=0.011)
     assert Routing.model_validate_json(routing.model_dump_json()) == routing
 
 
@@ -117,7 +117,7 @@ def test_weights_decide_which_calls_are_worth_trying():
 )
 def test_the_cost_is_that_of_the_loosest_threshold_within_the_tolerated_errors(outcomes, tolerated, cost):
     few = [Trial("t", request("a"), "s", *outcome) for outcome in outcomes]
-    assert fit_routing(few, tolerated, 0.1).cost == pytest.approx(cost)
+    assert fit_routing(few, tolerated, 0.1).comparison.candidates[0].cost == pytest.approx(cost)
 
 
 @pytest.mark.parametrize("right", [True, False])
@@ -143,7 +143,7 @@ def test_any_text_can_be_fitted(text):
 
 @pytest.mark.parametrize("unusable", [[], [Trial("t", request("a"), "s", None, False)]])
 def test_a_student_with_no_usable_answer_has_no_points(unusable):
-    assert fit_routing(unusable, 0.01, 0.1) == Routing(cost=1)
+    assert fit_routing(unusable, 0.01, 0.1) == Routing()
 
 
 def test_serving_and_the_report_import_neither_torch_nor_scikit_learn():
