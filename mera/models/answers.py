@@ -46,7 +46,7 @@ def fixed_parts(request: Request) -> tuple[tuple[str, tuple[str, ...]], ...]:
     keys: Any = request.body
     for name in ("response_format", "json_schema", "schema", "properties"):
         keys = keys.get(name) if isinstance(keys, dict) else None
-    return calls or ((("", tuple(f',{dumps(key)}:' for key in keys)),) if isinstance(keys, dict) else ())
+    return calls or ((("", tuple(f",{dumps(key)}:" for key in keys)),) if isinstance(keys, dict) else ())
 
 
 def compact(text: str) -> str:

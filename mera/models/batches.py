@@ -11,14 +11,13 @@ import torch
 
 from mera.models.decoding import Choose, likeliest, plain_steps
 from mera.models.drafts import Drafter
-from mera.models.passes import Trees, trees_for
+from mera.models.passes import Trees
 from mera.models.prefixes import ROOT, Prefixes, SlotPool
 from mera.models.protocol import Decoded
 from mera.models.tree import Pass
 
 CACHE_TOKENS = 8192
-# Every token in a step attends over all that the batch holds, so past this size it costs more than it shares.
-_BATCH_CALLS, _BATCH_TOKENS = 48, 1024
+_BATCH_CALLS = 96
 # A long prompt is read over several steps, so that the answers beside it keep coming.
 _STEP_TOKENS = 256
 # A step this small waits on memory for the weights, so that a guess that fills it up costs little.
@@ -142,7 +141,8 @@ class TreeBatch:
 
     def _has_room(self, step: _Step) -> bool:
         beside_longest = len(self._prefixes.held) - max(map(len, self._paths.values()), default=0)
-        return len(self._paths) < self._max_calls and len(step.rows) < _STEP_TOKENS and beside_longest < _BATCH_TOKENS
+        is_small = len(self._paths) < self._max_calls and len(step.rows) < _STEP_TOKENS
+        return is_small and beside_longest < self._trees.batch_tokens
 
     def _plan(self, call: Call, step: _Step) -> None:
         path, tokens = self._paths[call], call.prompt + call.answer.tokens
@@ -189,7 +189,10 @@ class TreeBatch:
 
 
 def batch_for(
-    network: Any, cache_tokens: int = CACHE_TOKENS, choose: Choose = likeliest, max_calls: int = _BATCH_CALLS
+    network: Any,
+    trees: Trees | None,
+    cache_tokens: int = CACHE_TOKENS,
+    choose: Choose = likeliest,
+    max_calls: int = _BATCH_CALLS,
 ) -> Batch:
-    trees = trees_for(network, decoding=True)
     return TreeBatch(trees, cache_tokens, choose, max_calls) if trees else RowBatch(network, choose)

@@ -17,6 +17,8 @@ FAMILY = frozenset(("llama", "mistral", "qwen2", "qwen3"))
 class FusedTrees:
     """Gradients reach a LoRA adapter, and nothing else."""
 
+    batch_tokens = 4096
+
     def __init__(self, network: Any) -> None:
         self.device, self._body = network.device, network.model
         self._layers = [_Layer(layer, network.config.num_key_value_heads) for layer in self._body.layers]
@@ -24,6 +26,7 @@ class FusedTrees:
         self._group = network.config.num_attention_heads // network.config.num_key_value_heads
 
     def pack(self) -> None:
+        """For decoding alone. The network that this was made from can't be run afterwards."""
         for projection in (self._head, *(p for layer in self._layers for p in layer.projections)):
             projection.pack()
 
@@ -36,7 +39,10 @@ class FusedTrees:
         written, wanted = work.written.to(self.device), torch.tensor(work.wanted, dtype=torch.long, device=self.device)
         for index, layer in enumerate(self._layers):
             queries, memory = layer.project(hidden, rotation)
-            attended = attention(queries, memory if pool is None else pool.write(index, written, memory), layer.scale)
+            memory = memory if pool is None else pool.write(index, written, memory)
+            if layer is self._layers[-1] and not work.wanted:  # It only reads on in a long prompt.
+                return hidden[:0]
+            attended = attention(queries, memory, layer.scale)
             if layer is self._layers[-1]:  # No later layer reads the other rows.
                 hidden, attended = hidden[wanted], attended[wanted]
             hidden = layer.finish(hidden, attended)

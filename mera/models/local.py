@@ -4,10 +4,12 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from mera.models.answers import fixed_parts
-from mera.models.drafts import Form
 from mera.models.batches import batch_for
+from mera.models.drafts import Form
 from mera.models.engine import Engine
+from mera.models.fused import FusedTrees
 from mera.models.network import backend_name, load_base, merge_adapter, read_probe
+from mera.models.passes import trees_for
 from mera.models.probe import Probe, check_probe, probe_prompts
 from mera.models.protocol import Chat, Completion
 from mera.models.student import Limits
@@ -26,7 +28,9 @@ class LocalModel:
             network = merge_adapter(network, adapter)
             seen = Probe(prompts=prompts, bare=bare, adapted=read_probe(network, prompts))
             check_probe(probe, seen, adapter, self.backend)
-        self._engine = Engine(batch_for(network), self._tokenizer.terminator, limits.answer_tokens)
+        if isinstance(trees := trees_for(network), FusedTrees):
+            trees.pack()
+        self._engine = Engine(batch_for(network, trees), self._tokenizer.terminator, limits.answer_tokens)
         self._forms = lru_cache(256)(partial(_forms, self._tokenizer))
 
     async def complete(self, chat: Chat, /) -> Completion:

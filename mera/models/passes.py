@@ -1,6 +1,7 @@
 """The fastest way to run a network over a tree that gives what its plain rows give."""
 
 import inspect
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,8 @@ from mera.models.tree import Pass, PrefixTree, attention_bias
 
 class Trees(Protocol):
     device: torch.device
+    batch_tokens: int
+    """How many tokens a batch may hold beside its longest call, before more cost more than they share."""
 
     def __call__(self, work: Pass, pool: SlotPool | None = None) -> torch.Tensor:
         """The logits of the wanted rows. With no pool, the pass reads only its own rows."""
@@ -21,6 +24,8 @@ class Trees(Protocol):
 
 class MaskedTrees:
     """transformers' own forward pass, with the tree as a dense mask."""
+
+    batch_tokens = 1024
 
     def __init__(self, network: Any) -> None:
         self.device, self._network = network.device, network
@@ -57,8 +62,8 @@ class _PoolCache(Cache):
         return whole.index_select(0, self._read).transpose(0, 1)[None]
 
 
-def trees_for(network: Any, *, decoding: bool = False) -> Trees | None:
-    """None for an architecture that must run row by row. For `decoding`, speed may cost a copy of the weights."""
+def trees_for(network: Any) -> Trees | None:
+    """None for an architecture that must run row by row."""
     config = network.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or ())
     # A window would need a mask of its own, and a short probe can't show that.
@@ -67,27 +72,22 @@ def trees_for(network: Any, *, decoding: bool = False) -> Trees | None:
     kinds: list[Any] = [FusedTrees] * (config.model_type in FAMILY)
     kinds += [MaskedTrees] * ("logits_to_keep" in inspect.signature(network.forward).parameters)
     for kind in kinds:
-        try:
+        # It may use its mask, its cache or its layers in a way that this kind does not offer.
+        with suppress(RuntimeError, TypeError, ValueError, LookupError, AttributeError):
             trees: Trees = kind(network)
-            if decoding and isinstance(trees, FusedTrees):
-                trees.pack()
-            if _agrees(trees, network, pooled=False) and (not decoding or _agrees(trees, network, pooled=True)):
+            if _agrees(trees, network):
                 return trees
-        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
-            continue  # It uses its mask, its cache or its layers in a way that this kind does not offer.
     return None
 
 
 @torch.inference_mode()
-def _agrees(trees: Trees, network: Any, *, pooled: bool) -> bool:
+def _agrees(trees: Trees, network: Any) -> bool:
+    """On a branch of a tree, and on its last token again with the others read from a pool."""
     tree, branch = PrefixTree(), [5, 6, 12, 13]
     tree.add([5, 6, 7, 8, 9, 10, 11])
-    work = tree.as_pass(tree.add(branch))
-    pool = SlotPool(len(tree)) if pooled else None
-    logits = trees(work, pool).float()
-    if pooled:  # The last token again, with the others read from the pool.
-        last = Pass(work.tokens[-1:], work.depths[-1:], work.visible[-1:], [0], work.written[-1:], work.read)
-        logits = torch.cat([logits[:-1], trees(last, pool).float()])
-    plain = network(input_ids=torch.tensor([branch], device=network.device)).logits[0].float()
+    work, pool = tree.as_pass(tree.add(branch)), SlotPool(len(tree))
+    last = Pass(work.tokens[-1:], work.depths[-1:], work.visible[-1:], [0], work.written[-1:], work.read)
+    logits = torch.cat([trees(work, pool), trees(last, pool)]).float()
+    plain = network(input_ids=torch.tensor([branch], device=network.device)).logits[0, [0, 1, 2, 3, 3]].float()
     tolerance = 1e-4 if network.dtype == torch.float32 else 5e-2
     return bool(logits.shape == plain.shape and (logits - plain).norm() <= tolerance * plain.norm())

@@ -13,7 +13,7 @@ class Projection:
     """The base weights are frozen. An adapter's are read at each call, so training changes them in place."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
-        bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        self._bases = bases = [getattr(layer, "base_layer", layer) for layer in layers]
         if any(type(base) is not torch.nn.Linear for base in bases):
             raise TypeError("not plain linear layers")
         self._weight = _joined([base.weight for base in bases])
@@ -21,20 +21,21 @@ class Projection:
         self._adapters = [_adapter(layer) for layer in layers if hasattr(layer, "lora_A")]
         if self._adapters and len(self._adapters) < len(layers):
             raise TypeError("an adapter on only some of them")
-        self._packed: torch.Tensor | None = None
 
     def pack(self) -> None:
-        """Keep a copy in oneDNN's layout. A plain product lays the weights out anew each time, which is most of
-        the work where there are few rows."""
+        """Keep the weights in oneDNN's layout. A plain product lays them out anew, which few rows can't pay for."""
         weight = self._weight
         if weight.device.type == "cpu" and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+            for base in self._bases:
+                base.weight = None
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self._packed is None or inputs.requires_grad:
-            outputs = linear(inputs, self._weight, self._bias)
+        outputs: torch.Tensor
+        if self._weight.is_mkldnn:
+            outputs = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
         else:
-            outputs = torch.ops.mkldnn._linear_pointwise(inputs, self._packed, self._bias, "none", [], "")
+            outputs = linear(inputs, self._weight, self._bias)
         if not self._adapters:
             return outputs
         down = torch.cat([a * scale for a, _, scale in self._adapters]).to(inputs.dtype)

@@ -1,15 +1,20 @@
 """A student with an adapter that is being trained."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from peft import LoraConfig, get_peft_model
 
+from mera.core.errors import InputError
 from mera.models.network import attach_adapter, load_base, read_probe
 from mera.models.passes import trees_for
 from mera.models.probe import Probe, probe_prompts
 from mera.models.tokens import ChatTokenizer
+from mera.train.packing import ROW_NODES
+
+R = TypeVar("R")
 
 # LoRA+: B starts at zero and has further to go than A, and the adapter learns sooner when B moves faster.
 _SPEEDS = {"lora_A": 1, "lora_B": 10}
@@ -30,12 +35,29 @@ class Learner:
         else:
             self.model = get_peft_model(network, LoraConfig(r=start, lora_alpha=2 * start, target_modules="all-linear"))
         self.packed = trees_for(network)
+        self.row_nodes = ROW_NODES[network.device.type]
         self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         groups = [
             {"params": [weight for name, weight in self.weights.items() if f".{matrix}." in name], "speed": speed}
             for matrix, speed in _SPEEDS.items()
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+
+    def within_memory(self, accumulate: Callable[[], R]) -> R:
+        """If the GPU runs out of memory, a step's gradients are computed again, and from then on, in smaller rows."""
+        while True:
+            try:
+                return accumulate()
+            except torch.OutOfMemoryError:
+                if not (self.packed and self.row_nodes):
+                    raise InputError(
+                        "One example is too much for the GPU's memory. Lower student.max_prompt_tokens, or choose a "
+                        "smaller student.model."
+                    ) from None
+            # Outside the handler, whose traceback holds the failed pass's tensors.
+            self.row_nodes = self.row_nodes // 2 if self.row_nodes > 64 else 0
+            self.optimizer.zero_grad()
+            torch.cuda.empty_cache()
 
     def step(self, learning_rate: float) -> bool:
         """Apply and clear the gradients. False where they were not finite, and so changed nothing."""

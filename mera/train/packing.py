@@ -11,7 +11,7 @@ import torch
 from mera.models.passes import Trees
 from mera.models.tree import PrefixTree
 
-_ROW_NODES = {"cpu": 1024, "cuda": 4096}
+ROW_NODES = {"cpu": 1024, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,20 @@ def shuffled_steps(examples: Sequence[Example], batch_size: int, rng: random.Ran
 
 
 def rows_of(step: Sequence[Example], max_nodes: int) -> Iterator[list[Example]]:
-    """Split a step so that each part's tree fits in memory. An example is never cut."""
+    """Split a step so that each part's tree has at most `max_nodes` beside one example's. An example is never cut."""
     tree, row = PrefixTree(), list[Example]()
     for example in sorted(step, key=lambda example: example.prompt):
-        if row and len(tree) + tree.growth(example.inputs) > max_nodes:
+        if row and len(tree) + tree.growth(example.inputs) > max_nodes + len(row[0].inputs):
             yield row
             tree, row = PrefixTree(), []
         tree.add(example.inputs)
         row.append(example)
-    yield row
+    if row:
+        yield row
 
 
 def answer_logits(
-    model: Any, examples: Sequence[Example], packed: Trees | None
+    model: Any, examples: Sequence[Example], packed: Trees | None, max_nodes: int | None = None
 ) -> Iterator[tuple[list[Example], torch.Tensor]]:
     """Each row's examples, with the logits that predict their answers' tokens in turn.
 
@@ -70,7 +71,7 @@ def answer_logits(
             inputs = torch.tensor([example.inputs], device=model.device)
             yield [example], model(input_ids=inputs, use_cache=False).logits[0, len(example.prompt) - 1 :]
         return
-    for row in filter(None, rows_of(examples, _ROW_NODES[model.device.type])):
+    for row in rows_of(examples, ROW_NODES[model.device.type] if max_nodes is None else max_nodes):
         tree = PrefixTree()
         nodes = [node for example in row for node in tree.add(example.inputs)[len(example.prompt) - 1 :]]
         yield row, packed(tree.as_pass(nodes))

@@ -32,8 +32,7 @@ class Rollouts:
         self, learner: Learner, prompts: Sequence[list[int]], reward: Reward, settings: GrpoSettings, answer_tokens: int
     ) -> None:
         sampler = Sampler(settings.temperature, settings.top_p, torch.Generator().manual_seed(settings.seed))
-        # The adapter's layers are inside this network. PEFT's wrapper hides what its `forward` accepts.
-        self._batch = batch_for(learner.model.get_base_model(), choose=sampler, max_calls=_BATCH_SAMPLES)
+        self._batch = batch_for(learner.model, learner.packed, choose=sampler, max_calls=_BATCH_SAMPLES)
         self._tokenizer = learner.tokenizer
         self._prompts = prompts
         self._reward = reward

@@ -20,8 +20,10 @@ class Scored:
     """Whether greedy decoding would give each answer."""
 
 
-def score_rows(model: Any, examples: Sequence[Example], packed: Trees | None) -> Iterator[Scored]:
-    for row, logits in answer_logits(model, examples, packed):
+def score_rows(
+    model: Any, examples: Sequence[Example], packed: Trees | None, max_nodes: int | None = None
+) -> Iterator[Scored]:
+    for row, logits in answer_logits(model, examples, packed, max_nodes):
         targets = torch.tensor([token for example in row for token in example.answer], device=logits.device)
         lengths = [len(example.answer) for example in row]
         losses = cross_entropy(logits.float(), targets, reduction="none").split(lengths)

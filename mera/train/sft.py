@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -39,7 +40,9 @@ def train_adapter(
     rng = random.Random(settings.seed)
     steps = [step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)]
 
-    blank = Training(done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=bool(learner.packed))
+    blank = Training(
+        done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=bool(learner.packed)
+    )
     before = (checkpoint and checkpoint.restore(learner.weights, learner.optimizer)) or blank
     started -= before.seconds
     deadline = started + settings.max_minutes * 60 - _SAVE_SECONDS
@@ -49,7 +52,7 @@ def train_adapter(
         step_started = time.monotonic()
         # The schedule follows whichever runs out first, the examples or the time.
         warmth = min(1.0, max(state.done / _WARM_UP, count / 20))
-        loss = _accumulate_gradients(learner, step, knew)
+        loss = learner.within_memory(partial(_accumulate_gradients, learner, step, knew))
         took = learner.step(settings.learning_rate * warmth * (1 - state.done))
 
         now = time.monotonic()
@@ -79,7 +82,7 @@ def train_adapter(
 def _accumulate_gradients(learner: Learner, step: Sequence[Example], knew: dict[str, bool]) -> float:
     tokens = sum(len(example.answer) for example in step)
     total = 0.0
-    for row in score_rows(learner.model, step, learner.packed):
+    for row in score_rows(learner.model, step, learner.packed, learner.row_nodes):
         loss = row.losses.sum() / tokens
         loss.backward()
         total += loss.item()

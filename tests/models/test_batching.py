@@ -22,9 +22,10 @@ class Watched:
     def engine(self, terminator=NEVER, max_tokens=8, **options):
         from mera.models.batches import batch_for
         from mera.models.engine import Engine
+        from mera.models.passes import trees_for
 
-        self.batch = batch_for(self.network, **options)
-        self.network.register_forward_pre_hook(self._before, with_kwargs=True)
+        self.batch = batch_for(self.network, trees_for(self.network), **options)
+        self.network.get_input_embeddings().register_forward_pre_hook(self._before)
         return Engine(self.batch, terminator, max_tokens)
 
     def plain(self, prompt, terminator=NEVER, max_tokens=8):
@@ -35,8 +36,8 @@ class Watched:
     async def at_pause(self):
         assert await asyncio.to_thread(self.paused.wait, 30)
 
-    def _before(self, module, args, kwargs):
-        self.fed.append(kwargs["input_ids"].shape[1])
+    def _before(self, module, args):
+        self.fed.append(args[0].shape[-1])
         if len(self.fed) == self.pause_at:
             self.paused.set()
             assert self.resume.wait(30), "the event loop stood still during a step"
@@ -72,7 +73,31 @@ def test_answers_are_those_of_plain_rows_whatever_the_cache_has_kept(tiny, kind,
         chosen = rng.sample(range(60), size)
         for index, got in zip(chosen, decode(engine, [prompts[i] for i in chosen]), strict=True):
             assert_equal(got, expected[index])
-    assert max(watched.fed) < 310
+    assert max(watched.fed) < 360
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_guesses_save_passes_and_never_change_an_answer(tiny, kind):
+    from mera.models.drafts import Form
+
+    watched, rng = Watched(tiny(kind)), random.Random(0)
+    prompts = [rng.choices(range(3, 12), k=rng.randint(2, 30)) for _ in range(12)]
+    terminator = watched.plain(prompts[0], max_tokens=6).tokens[-1]
+    expected = [watched.plain(prompt, terminator, 12) for prompt in prompts]
+    engine = watched.engine(terminator, 12, cache_tokens=60)
+
+    async def guessed(chosen):
+        """Each call's forms are partly right, run past its end, and have a wrong rival."""
+        answers = (expected[i].tokens for i in chosen)
+        forms = ([Form(a[:4], ([*a[4:7], 3], [*a[4:5], 4], [*a[8:], 5, 6]))] for a in answers)
+        return await asyncio.gather(*map(engine.decode, (prompts[i] for i in chosen), forms))
+
+    for index in range(12):
+        assert_equal(asyncio.run(guessed([index]))[0], expected[index])
+    assert len(watched.fed) < 0.6 * sum(len(answer.tokens) for answer in expected)
+    for got, wanted in zip(asyncio.run(guessed([*range(12), 0, 1])), expected, strict=False):
+        assert_equal(got, wanted)
+    assert not watched.batch._prefixes.held
 
 
 def test_a_prefix_is_computed_once_and_outlives_what_is_used_less(tiny):
@@ -85,7 +110,7 @@ def test_a_prefix_is_computed_once_and_outlives_what_is_used_less(tiny):
     assert watched.fed[-2] == 3
     decode(engine, [skill + [100] * 10])
     assert watched.fed[-2] == 10
-    assert {len(pool) for pool in watched.batch._cache._pools.values()} == {100}
+    assert {len(pool) for pool in watched.batch._pool._tensors.values()} == {100}
 
 
 def test_a_call_joins_between_steps_and_leaves_when_its_own_answer_ends(tiny):

@@ -27,18 +27,22 @@ def adapter(tiny, tmp_path):
     return make
 
 
-@pytest.mark.parametrize(("kind", "packs"), [("llama", True), ("gpt2", True), ("windowed", False)])
-def test_batched_answers_are_those_of_peft_and_generate(tiny, adapter, kind, packs):
+@pytest.mark.parametrize(
+    ("kind", "runs"),
+    [("llama", "FusedTrees"), ("qwen2", "FusedTrees"), ("gpt2", "MaskedTrees"), ("windowed", "NoneType")],
+)
+def test_batched_answers_are_those_of_peft_and_generate(tiny, adapter, kind, runs):
     import torch
     from peft import PeftModel
 
     from mera.models.local import LocalModel
-    from mera.models.network import load_base, supports_trees
+    from mera.models.network import load_base
+    from mera.models.passes import trees_for
     from mera.models.tokens import ChatTokenizer
 
     if torch.cuda.is_available():
         pytest.skip("bf16 may break a tie between two tokens differently")
-    assert supports_trees(load_base(tiny(kind))) == packs
+    assert type(trees_for(load_base(tiny(kind)))).__name__ == runs
     tokenizer, folder = ChatTokenizer(tiny(kind)), adapter(kind)
     reference = PeftModel.from_pretrained(load_base(tiny(kind)).float(), folder)
     for chat, got in zip(CHATS, complete(LocalModel(tiny(kind), folder, LIMITS), CHATS), strict=True):

@@ -3,8 +3,8 @@
 import re
 
 from mera.gate.candidate import Contender, calibrate, judge
-from mera.gate.looks import plan_look
 from mera.gate.cycles import TrainingFacts
+from mera.gate.looks import plan_look
 from mera.gate.report import GateEvidence, Report, score
 from mera.runtime.state import save_state
 from mera.workload.folder import Workload

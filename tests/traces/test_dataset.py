@@ -8,7 +8,9 @@ LIMITS = dict.fromkeys(("train", "calibrate", "gate", "report"), 1000)
 
 def test_only_the_named_feedback_marks_a_train_answer_wrong(traces):
     traces.add([record | {"feedback": {"score": n % 2}} for n, record in enumerate(order_log(100))])
-    ((wrong,),) = traces.sql("SELECT count(*) FROM feedback JOIN slices ON id = slice_id WHERE split = 'train' AND score = 0")
+    ((wrong,),) = traces.sql(
+        "SELECT count(*) FROM feedback JOIN slices ON id = slice_id WHERE split = 'train' AND score = 0"
+    )
 
     def defects(*names):
         splits = load_dataset(traces.lake.head(), LIMITS, names, 0.5).splits

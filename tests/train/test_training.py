@@ -24,20 +24,59 @@ def select(traces, tiny):
     return run
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def adapted(folder):
+    """With an adapter that is not blank, so that every one of its matrices has a gradient."""
+    import torch
+
+    from mera.train.lora import Learner
+
+    learner = Learner(folder, 4, seed=0)
+    for weight in learner.weights.values():
+        torch.nn.init.normal_(weight, std=0.05)
+    return learner
+
+
+def test_running_out_of_memory_gives_the_same_gradients_from_smaller_rows(select, tiny):
+    import torch
+
+    from mera.core.errors import InputError
+    from mera.train.scoring import score_rows
+
+    examples, learner = select(list(generate(60)))[0].examples[:24], adapted(tiny("llama"))
+
+    def gradients(room):
+        def accumulate():
+            for row in score_rows(learner.model, examples, learner.packed, learner.row_nodes):
+                row.losses.sum().backward()
+                if len(row.examples) > room:
+                    raise torch.OutOfMemoryError
+
+        learner.optimizer.zero_grad()
+        learner.within_memory(accumulate)
+        return [weight.grad.clone() for weight in learner.weights.values()]
+
+    torch.testing.assert_close(gradients(24), gradients(5), rtol=1e-3, atol=1e-2)
+    with pytest.raises(InputError, match="One example is too much"):
+        gradients(0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_a_tree_has_the_loss_and_gradients_of_plain_rows_on_far_fewer_tokens(select, tiny, kind):
     import torch
 
-    from mera.models.network import load_base
     from mera.models.tree import PrefixTree
     from mera.train.scoring import score_rows
 
-    examples, model = select(list(generate(60)), kind)[0].examples[:12], load_base(tiny(kind)).float()
+    examples, learner = select(list(generate(60)), kind)[0].examples[:12], adapted(tiny(kind))
+    assert type(learner.packed).__name__ == ("MaskedTrees" if kind == "gpt2" else "FusedTrees")
     results = []
-    for packed in (True, False):
-        loss = sum(row.losses.sum() for row in score_rows(model, examples, packed))
-        results.append((loss.detach(), torch.autograd.grad(loss, list(model.parameters()))))
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    for packed in (learner.packed, None):
+        loss = sum(row.losses.sum() for row in score_rows(learner.model, examples, packed))
+        gradients = torch.autograd.grad(loss, list(learner.weights.values()))
+        results.append((loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])))
+    tolerance = 0.1 if learner.model.dtype == torch.bfloat16 else 1e-4
+    for fast, plain in zip(*results, strict=True):
+        assert (fast - plain).norm() < tolerance * plain.norm()
     tree = PrefixTree()
     for example in examples:
         tree.add(example.inputs)
