@@ -61,5 +61,17 @@ def trial_resources(nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {"CPU": min(cores, 2), "GPU": 1} if with_gpu else {"CPU": min(cores, _MAX_THREADS)}
 
 
+def worker_resources(nodes: Sequence[Mapping[str, float]], wanted: int) -> tuple[dict[str, float], int]:
+    """What each of up to `wanted` workers gets, and how many there is room for."""
+    each = trial_resources(nodes)
+    while each["CPU"] > 1 and room_for(each, nodes) < wanted:
+        each["CPU"] -= 1
+    return each, min(wanted, room_for(each, nodes))
+
+
+def room_for(each: Mapping[str, float], nodes: Sequence[Mapping[str, float]]) -> int:
+    return sum(int(min(node.get(name, 0) // amount for name, amount in each.items())) for node in nodes)
+
+
 def live_nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]

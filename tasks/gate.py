@@ -5,6 +5,7 @@ from dataclasses import replace
 from mera.gate.candidate import Contender, judge
 from mera.runtime.state import save_state
 from mera.tasks.stage import stage
+from mera.tasks.workers import students
 from mera.workload.course import Course
 from mera.workload.releasing import Releases
 from mera.workload.reporting import Judged
@@ -20,20 +21,21 @@ def _judge(course: Course) -> Judged:
     plan, workload, best = course.plan, course.plan.workload, course.best
     Releases(workload).sync(may_replay=False)  # So that an alias just moved in MLflow counts.
     live = workload.live.read().champion
-    champion = Contender.stored(workload.states / live.content_hash) if live else None
     if best.calibration.routing.points:  # With none, nothing can be admitted, so the look is free.
         workload.ledger.record(plan.look, plan.cycle.id)
     again = second_answers(plan.look.slices, plan.teacher, plan.verifiers.check(), plan.grading.grade)
-    judgement = judge(
-        course.contender(best.trained),
-        best.calibration.routing,
-        champion,
-        plan.look,
-        plan.data.splits["report"],
-        course.settings.gate,
-        plan.priced.prices,
-        replace(plan.grading, second_answers=again.passed),
-    )
+    with students(workload) as load:
+        judgement = judge(
+            load(best.trained.state, course.folder(best.trained.adapter)),
+            best.calibration.routing,
+            Contender.stored(workload.states / live.content_hash, load) if live else None,
+            plan.look,
+            plan.data.splits["report"],
+            course.settings.gate,
+            plan.priced.prices,
+            replace(plan.grading, second_answers=again.passed),
+            workload.replays,
+        )
     content_hash = save_state(judgement.state, course.folder(best.trained.adapter), workload.states).name
     workload.lineage.record(content_hash, plan.data, plan.look)
     return Judged(judgement=judgement, content_hash=content_hash, parent=live.version if live else None, again=again)

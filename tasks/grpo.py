@@ -2,6 +2,7 @@
 
 from mera.core import progress
 from mera.core.stored import Record
+from mera.core.values import Json
 from mera.tasks.stage import stage
 from mera.tasks.trial import grpo_trial
 from mera.tasks.tuning import on_ray
@@ -29,9 +30,10 @@ def _reinforce(course: Course, trained: Trained) -> _Result:
         progress.report(_STAGE, 1, "No slice is both hard and gradable.")
         return _Result()
     settings = course.settings.grpo.model_dump() | {"seed": course.settings.grpo.seed + course.number - 1}
-    data = {"state": state, "start": course.folder(trained.adapter), "slices": slices, "prompts": prompts}
-    with on_ray(workload, _STAGE) as trials:
-        (result,) = trials.run(grpo_trial, data | {"plugins": workload.root}, settings)
+    data: Json = {"state": state, "start": course.folder(trained.adapter), "slices": slices, "prompts": prompts}
+    with on_ray(workload, _STAGE, course.settings.services.workers) as trials:
+        data |= {"plugins": workload.root, "helpers": (trials.workers - 1, trials.resources)}
+        (result,) = trials.run(grpo_trial, data, settings)
         metrics = trials.keep(result, course.folder(adapter))
     done = Reinforced.model_validate_json(metrics["result"])
     progress.report(_STAGE, 1, f"{done.groups:,} prompts, of which {done.groups_dropped:,} gave nothing to learn")

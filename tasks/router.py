@@ -2,16 +2,17 @@
 
 from mera.gate.candidate import Calibration, calibrate
 from mera.tasks.stage import stage
+from mera.tasks.workers import students
 from mera.workload.course import Course, Trained
 
 
 @stage(retries=1)
 def fit_router(course: Course, trained: Trained) -> Calibration:
-    plan, candidate = course.plan, course.contender(trained)
-    return course.once(
-        "router after GRPO" if trained.grpo else "router",
-        Calibration,
-        lambda: calibrate(
-            candidate, plan.data.splits["calibrate"], course.settings.gate, plan.embedder[0], plan.grading
-        ),
-    )
+    return course.once("router after GRPO" if trained.grpo else "router", Calibration, lambda: _fit(course, trained))
+
+
+def _fit(course: Course, trained: Trained) -> Calibration:
+    plan = course.plan
+    with students(plan.workload) as load:
+        candidate = load(trained.state, course.folder(trained.adapter))
+        return calibrate(candidate, plan.data.splits["calibrate"], course.settings.gate, plan.embedder[0], plan.grading)

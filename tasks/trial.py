@@ -3,7 +3,7 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from mera.gate.rewards import reward_for
 from mera.models.adapters import hash_adapter
 from mera.models.student import BaseModelRef
 from mera.runtime.state import State
+from mera.tasks.workers import samplers
 from mera.train.checkpoint import Checkpoint, Training
 from mera.train.grpo import reinforce
 from mera.train.grpo_settings import GrpoSettings, Reinforced
@@ -54,19 +55,25 @@ def search_trial(config: Json, base: BaseModelRef, examples: Sequence[Example], 
 
 
 def grpo_trial(
-    config: Json, state: State, start: Path, slices: Sequence[Slice], prompts: Sequence[list[int]], plugins: Path
+    config: Json,
+    state: State,
+    start: Path,
+    slices: Sequence[Slice],
+    prompts: Sequence[list[int]],
+    plugins: Path,
+    helpers: tuple[int, Mapping[str, float]],
 ) -> None:
+    """`helpers` is how many more workers sample with this one, and what each gets."""
     search_in(plugins)
     reward, settings = reward_for(state, slices, state.verifiers.grade()), GrpoSettings(**config)
+    base, limit = state.base.folder(), state.limits.answer_tokens
+    others = samplers(*helpers, state.base, start, settings, limit)
     with _working() as (folder, tell):
 
         def on_step(now: Reinforced) -> None:
             tell(now.done, f"{now.groups:,} prompts, reward {now.last_reward or 0:.2f}")
 
-        base = state.base.folder()
-        _hand_over(
-            folder, reinforce(base, start, prompts, reward, settings, state.limits.answer_tokens, folder, on_step)
-        )
+        _hand_over(folder, reinforce(base, start, prompts, reward, settings, limit, folder, on_step, others))
 
 
 @contextmanager

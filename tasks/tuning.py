@@ -13,22 +13,23 @@ from mera.core.errors import MeraError
 from mera.core.stored import atomic
 from mera.core.values import Json
 from mera.models.adapters import hash_adapter
-from mera.tasks.cluster import live_nodes, ray_cluster, trial_resources
+from mera.tasks.cluster import live_nodes, ray_cluster, room_for, worker_resources
 from mera.workload.folder import Workload
 
 
 class Trials:
-    def __init__(self, stage: str, scratch: Path) -> None:
+    def __init__(self, stage: str, scratch: Path, workers: int) -> None:
         self._stage, self._scratch = stage, scratch
         nodes = live_nodes()
-        self._resources = trial_resources(nodes)
-        self.at_once = sum(int(min(node.get(name, 0) // n for name, n in self._resources.items())) for node in nodes)
+        self.resources, self.workers = worker_resources(nodes, workers)
+        self.at_once = room_for(self.resources, nodes)
 
     def run(self, trainable: Callable[..., None], data: Json, space: Json | None = None, **options: Any) -> list[Any]:
         """`data` are the trainable's arguments after its config. `options` go to `TuneConfig`."""
         watcher = _Progress(self._stage, options.get("num_samples", 1))
+        bundles = tune.PlacementGroupFactory([dict(self.resources)] * self.workers)
         tuner = tune.Tuner(
-            tune.with_resources(tune.with_parameters(trainable, **data), self._resources),
+            tune.with_resources(tune.with_parameters(trainable, **data), bundles),
             param_space=space,
             tune_config=tune.TuneConfig(**options),
             run_config=tune.RunConfig(name="tune", storage_path=str(self._scratch), verbose=0, callbacks=[watcher]),
@@ -53,12 +54,13 @@ class Trials:
 
 
 @contextmanager
-def on_ray(workload: Workload, stage: str) -> Iterator[Trials]:
+def on_ray(workload: Workload, stage: str, workers: int = 1) -> Iterator[Trials]:
+    """Each trial gets room for up to `workers`, itself included."""
     progress.report(stage, 0, "starting Ray")
     scratch = workload.store / "training"
     shutil.rmtree(scratch, ignore_errors=True)  # What the last trials made has been kept by now.
     with ray_cluster(workload.settings.services.ray_address, scratch / "ray"):
-        yield Trials(stage, scratch)
+        yield Trials(stage, scratch, workers)
 
 
 class _Progress(tune.Callback):

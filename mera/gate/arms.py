@@ -7,7 +7,8 @@ from mera.core.chat import Request
 from mera.core.values import dumps
 from mera.gate.baselines import Replayed
 from mera.gate.candidate import Contender
-from mera.gate.replay import Grading, Outcome, Remembering
+from mera.gate.remembering import Remembering
+from mera.gate.replay import Grading, Outcome
 from mera.models.protocol import Model
 from mera.models.student import Limits
 from mera.routing.router import OperatingPoint

@@ -10,7 +10,8 @@ from mera.core.stored import Record
 from mera.gate.cost import ATTEMPT_COST, Prices
 from mera.gate.decide import Decision, GateSettings, decide
 from mera.gate.looks import Look
-from mera.gate.replay import Grading, Outcome, Remembering, share
+from mera.gate.remembering import Remembering
+from mera.gate.replay import Grading, Outcome, share
 from mera.models.protocol import Model
 from mera.models.student import BaseModelRef
 from mera.routing.calibrate import Routing, Trial, fit_routing
@@ -27,12 +28,16 @@ class Contender:
     load: Callable[[], Model]
 
     @classmethod
-    def stored(cls, folder: Path) -> "Contender | None":
+    def local(cls, state: State, adapter: Path) -> "Contender":
+        return cls(state, lambda: state.load_model(adapter))
+
+    @classmethod
+    def stored(cls, folder: Path, load: Callable[[State, Path], "Contender"] | None = None) -> "Contender | None":
         try:
             state = open_state(folder)
         except BrokenStateError:
             return None
-        return cls(state, lambda: state.load_model(adapter_of(folder)))
+        return (load or cls.local)(state, adapter_of(folder))
 
 
 class Calibration(Record, frozen=True):
@@ -83,12 +88,14 @@ def judge(
     settings: GateSettings,
     prices: Prices,
     grading: Grading | None = None,
+    replays: Path | None = None,
 ) -> Judgement:
+    """`replays` is where the students' answers are kept from one cycle to the next."""
     state = candidate.state.model_copy(update={"router": routing.router})
     grading = grading or Grading.of(state)
-    rival = replay_contender(champion, grading, look.slices, "Replaying the champion") if champion else None
+    rival = replay_contender(champion, grading, look.slices, "Replaying the champion", replays) if champion else None
     try:
-        model = Remembering(candidate.load())
+        model = Remembering.of(state, candidate.load(), replays)
         loosest = Student(state.at(routing.points[-1] if routing.points else None), model)
     except BrokenStateError as error:
         absent = grading.replay(_absent, report_slices, "Scoring the report split")
@@ -96,6 +103,7 @@ def judge(
         return Judgement(state=state.at(None), decision=refusal, report_outcomes=tuple(absent))
 
     outcomes = grading.replay(loosest, look.slices, "Replaying the gate split")
+    model.save()
     decision = decide(outcomes, routing.points, rival, look.number, settings, prices)
     # Ungraded answers count as wrong. That can't admit a candidate, unless they were the champion's.
     doubtful = [*(rival or ()), *(() if decision.verdict == "admitted" else outcomes)]
@@ -113,13 +121,16 @@ def judge(
 
 
 def replay_contender(
-    contender: Contender, grading: Grading, slices: Sequence[Slice], stage: str
+    contender: Contender, grading: Grading, slices: Sequence[Slice], stage: str, replays: Path | None = None
 ) -> list[Outcome] | None:
     try:
-        student = Student(contender.state, contender.load())
+        model = Remembering.of(contender.state, contender.load(), replays)
+        student = Student(contender.state, model)
     except BrokenStateError:
         return None  # It can't serve, so the teacher is what the candidate would replace.
-    return grading.replay(student, slices, stage)
+    outcomes = grading.replay(student, slices, stage)
+    model.save()
+    return outcomes
 
 
 async def _absent(request: object, /) -> Attempt:

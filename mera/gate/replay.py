@@ -11,7 +11,6 @@ from mera.core.chat import Request
 from mera.core.slices import Slice, Usage
 from mera.core.verdict import Grade, Verdict
 from mera.models.answers import write_answer
-from mera.models.protocol import Chat, Completion, Model
 from mera.routing.router import OperatingPoint
 from mera.runtime.cascade import NOT_CONFIDENT, Answerer, Attempt, run_cascade
 from mera.runtime.state import State
@@ -58,19 +57,6 @@ class Outcome:
         if self.confidence is None or point.trusts(self.confidence):
             return self
         return replace(self, confidence=None, reason=NOT_CONFIDENT)
-
-
-class Remembering:
-    """Answers each chat once, so that a state can be replayed at a second operating point for nothing."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._answers: dict[Chat, Completion] = {}
-
-    async def complete(self, chat: Chat, /) -> Completion:
-        if chat not in self._answers:
-            self._answers[chat] = await self._model.complete(chat)
-        return self._answers[chat]
 
 
 @dataclass(frozen=True)

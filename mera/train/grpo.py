@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import cast
@@ -19,9 +20,8 @@ from mera.models.tree import PrefixTree
 from mera.train.grpo_settings import GrpoSettings, Reinforced
 from mera.train.lora import Learner
 from mera.train.packing import Example, rows_of
-from mera.train.rollouts import Group, Reward, Rollouts
+from mera.train.rollouts import Group, Helper, Reward, Rollouts
 
-_ROW_NODES = {"cpu": 1024, "cuda": 4096}
 _WARM_UP, _WARM_UP_UPDATES = 0.1, 5
 _REWARD_STEPS = 10
 _SAVE_SECONDS = 2.0
@@ -56,6 +56,7 @@ def reinforce(
     answer_tokens: int,
     output: Path,
     on_step: Callable[[Reinforced], None] = lambda _: None,
+    helpers: Sequence[Helper] = (),
 ) -> Reinforced:
     """Go on from the adapter in `start` until time is up, and write a PEFT adapter to `output`, changed or not."""
     started = time.monotonic()
@@ -63,7 +64,7 @@ def reinforce(
     deadline = started + seconds - min(_SAVE_SECONDS, seconds / 10)
     learner = Learner(base, start, settings.seed)
     reference = _copy(learner.weights) if settings.kl else None
-    rollouts = Rollouts(learner, prompts, reward, settings, answer_tokens)
+    rollouts = Rollouts(learner, prompts, reward, settings, answer_tokens, helpers)
     state, rewards, first_step = Reinforced(), list[float](), time.monotonic()
     for indices in _shuffled_steps(len(prompts), settings):
         try:
@@ -73,12 +74,7 @@ def reinforce(
         if not groups:
             break
         kept = [group for group in groups if len(set(group.rewards)) > 1 or not settings.drop_equal_groups]
-        rows, updates = rows_for(learner, kept, settings), state.updates
-        for _ in range(settings.updates_per_step if rows else 0):
-            if accumulate_gradients(learner, rows, settings, reference, deadline) is None:
-                break
-            warmth = min(1.0, max(state.done / _WARM_UP, (updates + 1) / _WARM_UP_UPDATES))
-            updates += learner.step(settings.learning_rate * warmth * (1 - state.done))
+        updates = learner.within_memory(partial(_learn, learner, kept, settings, reference, state, deadline))
 
         now = time.monotonic()
         rewards.append(fmean(fmean(group.rewards) for group in groups))
@@ -98,6 +94,24 @@ def reinforce(
     return state.model_copy(update={"done": 1.0, "seconds": time.monotonic() - started, "probe": probe})
 
 
+def _learn(
+    learner: Learner,
+    groups: Sequence[Group],
+    settings: GrpoSettings,
+    reference: Weights | None,
+    state: Reinforced,
+    deadline: float,
+) -> int:
+    """How many updates there have been by its end."""
+    rows, updates = rows_for(learner, groups, settings), state.updates
+    for _ in range(settings.updates_per_step if rows else 0):
+        if accumulate_gradients(learner, rows, settings, reference, deadline) is None:
+            break
+        warmth = min(1.0, max(state.done / _WARM_UP, (updates + 1) / _WARM_UP_UPDATES))
+        updates += learner.step(settings.learning_rate * warmth * (1 - state.done))
+    return updates
+
+
 def rows_for(learner: Learner, groups: Sequence[Group], settings: GrpoSettings) -> list[Row]:
     count = sum(len(group.answers) for group in groups)
     tokens = sum(len(answer) for group in groups for answer in group.answers)
@@ -109,7 +123,7 @@ def rows_for(learner: Learner, groups: Sequence[Group], settings: GrpoSettings) 
             samples.append(Sample("", group.prompt, answer, advantage=(reward - mean) / spread, weight=weight))
     if not learner.packed or not samples:
         return [Row([sample]) for sample in samples]
-    return [Row(cast("list[Sample]", row)) for row in rows_of(samples, _ROW_NODES[learner.model.device.type])]
+    return [Row(cast("list[Sample]", row)) for row in rows_of(samples, learner.row_nodes)]
 
 
 def accumulate_gradients(
@@ -174,6 +188,8 @@ def _swapped(weights: Weights, others: Weights) -> Iterator[None]:
     with torch.no_grad():
         for name, weight in weights.items():
             weight.copy_(others[name])
-        yield
-        for name, weight in weights.items():
-            weight.copy_(own[name])
+        try:
+            yield
+        finally:
+            for name, weight in weights.items():
+                weight.copy_(own[name])

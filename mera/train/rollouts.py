@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,8 @@ from mera.train.lora import Learner
 
 Reward = Callable[[Sequence[tuple[int, str]]], Sequence[float]]
 """A reward for each pair of a prompt's index and an answer. No pair comes twice in one call."""
+Helper = Callable[[Mapping[str, torch.Tensor], Sequence[list[int]], float], Callable[[], list[Decoded] | None]]
+"""Begins sampling elsewhere, given the adapter's weights, prompts and the seconds left. Its result waits."""
 
 # Samples share most of their tokens, so far more of them than of served calls fit in a batch.
 _BATCH_SAMPLES = 256
@@ -27,25 +29,46 @@ class Group:
     rewards: list[float]
 
 
-class Rollouts:
-    def __init__(
-        self, learner: Learner, prompts: Sequence[list[int]], reward: Reward, settings: GrpoSettings, answer_tokens: int
-    ) -> None:
+class Sampling:
+    """Answers from the adapter as it is at each call."""
+
+    def __init__(self, learner: Learner, settings: GrpoSettings, answer_tokens: int) -> None:
         sampler = Sampler(settings.temperature, settings.top_p, torch.Generator().manual_seed(settings.seed))
         self._batch = batch_for(learner.model, learner.packed, choose=sampler, max_calls=_BATCH_SAMPLES)
-        self._tokenizer = learner.tokenizer
+        self._stop = learner.tokenizer.terminator, answer_tokens
+
+    def __call__(self, prompts: Sequence[list[int]], deadline: float) -> list[Decoded] | None:
+        return decode_all(self._batch, prompts, *self._stop, deadline)
+
+
+class Rollouts:
+    def __init__(
+        self,
+        learner: Learner,
+        prompts: Sequence[list[int]],
+        reward: Reward,
+        settings: GrpoSettings,
+        answer_tokens: int,
+        helpers: Sequence[Helper] = (),
+    ) -> None:
+        self._sampling, self._helpers = Sampling(learner, settings, answer_tokens), helpers
+        self._tokenizer, self._weights = learner.tokenizer, learner.weights
         self._prompts = prompts
         self._reward = reward
         self._samples = settings.samples
-        self._answer_tokens = answer_tokens
 
     def groups(self, indices: Sequence[int], deadline: float = math.inf) -> list[Group]:
         """From the adapter as it is now. There are none if time runs out. An unfinished answer earns 0."""
         asked = [index for index in indices for _ in range(self._samples)]
         prompts = [self._prompts[index] for index in asked]
-        answers = decode_all(self._batch, prompts, self._tokenizer.terminator, self._answer_tokens, deadline)
-        if answers is None:
+        size = math.ceil(len(indices) / (1 + len(self._helpers))) * self._samples  # A group stays on one worker.
+        own, *shares = (prompts[i : i + size] for i in range(0, len(prompts), size))
+        left = deadline - time.monotonic()
+        pending = [begin(self._weights, share, left) for begin, share in zip(self._helpers, shares, strict=False)]
+        parts = [self._sampling(own, deadline), *(wait() for wait in pending)]
+        if None in parts:
             return []
+        answers = [answer for part in parts for answer in part or ()]
         completions = map(self._tokenizer.completion, prompts, answers)
         pairs = [(index, c.text) if c.finished else None for index, c in zip(asked, completions, strict=True)]
         distinct = [pair for pair in dict.fromkeys(pairs) if pair]

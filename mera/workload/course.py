@@ -113,4 +113,4 @@ class Course:
         return self.plan.cycle.folder / adapter
 
     def contender(self, trained: Trained) -> Contender:
-        return Contender(trained.state, lambda: trained.state.load_model(self.folder(trained.adapter)))
+        return Contender.local(trained.state, self.folder(trained.adapter))

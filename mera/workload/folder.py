@@ -128,6 +128,10 @@ class Workload:
         return Lineage(self.store / "lineage")
 
     @property
+    def replays(self) -> Path:
+        return self.store / "replays"
+
+    @property
     def states(self) -> Path:
         return self.store / "states"
 

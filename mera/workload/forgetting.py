@@ -1,5 +1,6 @@
 """Forget calls, and find the states that learned from them."""
 
+import shutil
 from collections.abc import Set
 from dataclasses import dataclass
 
@@ -43,6 +44,7 @@ def forget_in(workload: Workload, selection: Selection, *, dry_run: bool) -> For
             discard_unfinished(workload)  # Its exemplars and its adapter may hold the calls.
             if found.slice_ids:  # All of it: a distilled answer may quote any call that the teacher was shown.
                 clear_cache(cache_in(workload.store))
+            shutil.rmtree(workload.replays, ignore_errors=True)  # Answers copy from their requests.
             found = forget(workload.lake, selection)
     return Forgetting(len(found.slice_ids), found.tapes, found.quarantined, found.feedback, states, dry_run)
 

@@ -48,6 +48,9 @@ class ServiceSettings(Record, frozen=True):
     mlflow_uri: str | None = Field(None, description="A tracking server. Unset: SQLite in the workload's folder.")
     prefect_api_url: str | None = Field(None, description="A Prefect server. Unset: mera runs its own.")
     ray_address: str | None = Field(None, description="A Ray cluster that shares this folder. Unset: a local Ray.")
+    workers: int = Field(
+        1, ge=1, le=256, description="Over 1, that many Ray workers share replays and GRPO's sampling."
+    )
 
 
 class Settings(Record, frozen=True):

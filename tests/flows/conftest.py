@@ -52,7 +52,8 @@ def world(tiny, tmp_path_factory):
     )
     settings = (
         f"[workload]\nname = 'desk'\n[student]\nmodel = '{tiny('llama')}'\nmax_answer_tokens = 16\n"
-        "[gate]\nmax_quality_drop = 0.1\narm_slices = 20\n[verify]\nchecks = ['rules:one_call']\n[train]\nlearning_rate = 0.002\n"
+        "[gate]\nmax_quality_drop = 0.1\narm_slices = 20\n"
+        "[verify]\nchecks = ['rules:one_call']\n[train]\nlearning_rate = 0.002\n"
     )
     (folder / "mera.toml").write_text(settings)
     first = watch("-C", folder, "cycle", write_log(folder / "log.jsonl", traffic(range(900))))

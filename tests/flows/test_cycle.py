@@ -150,6 +150,20 @@ def test_a_trial_asks_for_what_one_node_has(nodes, wanted):
     assert trial_resources(nodes) == wanted
 
 
+@pytest.mark.parametrize(
+    ("nodes", "wanted", "given"),
+    [
+        ([{"CPU": 8}, {"CPU": 4}], 3, ({"CPU": 4}, 3)),
+        ([{"CPU": 2}], 5, ({"CPU": 1}, 2)),
+        ([{"CPU": 64}, {"CPU": 16, "GPU": 4}], 4, ({"CPU": 2, "GPU": 1}, 4)),
+    ],
+)
+def test_workers_share_what_there_is(nodes, wanted, given):
+    from mera.tasks.cluster import worker_resources
+
+    assert worker_resources(nodes, wanted) == given
+
+
 def test_a_cycle_that_is_stopped_or_killed_in_training_leaves_nothing_running_and_resumes(world, tmp_path):
     from mera.train.checkpoint import Checkpoint
 

@@ -36,6 +36,8 @@ min_gain = 1
 [gate]
 max_quality_drop = 0.1
 arm_slices = 20
+[services]
+workers = 2
 [teacher]
 consistency_slices = 20
 """

@@ -7,7 +7,7 @@ import pytest
 
 from mera.core.errors import InputError
 from mera.core.verdict import Verdict
-from mera.gate.candidate import Contender, calibrate, judge
+from mera.gate.candidate import Contender, calibrate, judge, replay_contender
 from mera.gate.cost import Prices
 from mera.gate.decide import GateSettings
 from mera.gate.evidence import judged_skills, require_evidence
@@ -63,6 +63,23 @@ def test_the_champion_again_saves_nothing(data):
     again = run(data, scripted(state_of(data), student), champion=scripted(first.state, student))
     assert again.decision.verdict != "admitted"
     assert "5% over the champion" in again.decision.reason
+
+
+def test_a_champion_is_not_asked_what_it_has_answered_unless_its_weights_or_back_end_differ(data, tmp_path):
+    state, slices = state_of(data).at(OperatingPoint()), data.splits["gate"]
+
+    def replayed(state, slices):
+        model = ScriptedModel(student)
+        return replay_contender(Contender(state, lambda: model), Grading.of(state), slices, "", tmp_path), model.chats
+
+    first, _ = replayed(state, slices[:30])
+    again, asked = replayed(state, slices[:40])
+    assert (again[:30], len(asked)) == (first, 10)
+    for change in ({"backend": "other"}, {"adapter_files": {"weights": "other"}}):
+        assert len(replayed(state.model_copy(update=change), slices[:30])[1]) == 30
+    for path in tmp_path.iterdir():
+        path.write_text("{")
+    assert replayed(state, slices[:30])[0] == first
 
 
 def test_a_judge_that_is_down_is_no_verdict_on_the_student(data):

@@ -1,0 +1,133 @@
+"""Spread a replay, or GRPO's sampling, over Ray workers. It imports no Prefect, so a worker needs none."""
+
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+
+from mera.core.errors import BrokenStateError, MeraError, brief
+from mera.gate.candidate import Contender
+from mera.models.network import backend_name
+from mera.models.protocol import Chat, Completion, Decoded, ServingModel
+from mera.models.student import BaseModelRef
+from mera.runtime.state import State
+from mera.tasks.cluster import live_nodes, ray_cluster, worker_resources
+from mera.train.grpo_settings import GrpoSettings
+from mera.train.lora import Learner
+from mera.train.rollouts import Helper, Sampling
+from mera.workload.folder import Workload
+
+Load = Callable[[State, Path], Contender]
+
+
+@contextmanager
+def students(workload: Workload) -> Iterator[Load]:
+    """Gives a contender from a state and its adapter. On workers, loading one unloads the one before it."""
+    services = workload.settings.services
+    if services.workers == 1:
+        yield Contender.local
+        return
+    with ray_cluster(services.ray_address, workload.store / "training" / "ray"):
+        resources, count = worker_resources(live_nodes(), services.workers)
+        spread = _Spread([_actor(_Replayer, resources).remote(resources["CPU"]) for _ in range(count)])
+        yield lambda state, adapter: Contender(
+            state.model_copy(update={"backend": spread.backend}), lambda: spread.load(state, adapter)
+        )
+        if spread.lost:  # Its calls went to the teacher, and would make a champion look dearer than it is.
+            raise MeraError(f"A Ray worker was lost during replay: {brief(spread.lost)}. Run `mera cycle` again.")
+
+
+def samplers(
+    count: int,
+    resources: Mapping[str, float],
+    base: BaseModelRef,
+    start: Path,
+    settings: GrpoSettings,
+    answer_tokens: int,
+) -> list[Helper]:
+    def helper(number: int) -> Helper:
+        own = settings.model_copy(update={"seed": zlib.crc32(f"{settings.seed} {number}".encode())})
+        actor = _actor(_Sampler, resources).remote(resources["CPU"], base, start, own, answer_tokens)
+
+        def begin(weights: Mapping[str, torch.Tensor], prompts: Sequence[list[int]], seconds: float) -> Any:
+            pending = actor.sample.remote({name: w.detach().cpu() for name, w in weights.items()}, prompts, seconds)
+            return lambda: ray.get(pending)
+
+        return begin
+
+    return [helper(number) for number in range(count)]
+
+
+def _actor(kind: type, resources: Mapping[str, float]) -> Any:
+    return ray.remote(num_cpus=resources["CPU"], num_gpus=resources.get("GPU", 0))(kind)
+
+
+class _Spread:
+    def __init__(self, actors: Sequence[Any]) -> None:
+        self._actors = actors
+        self.lost: Exception | None = None
+        backends = set(ray.get([actor.backend.remote() for actor in actors]))
+        if len(backends) > 1:
+            raise MeraError(f"Ray's workers run on {' and '.join(sorted(backends))}, and a state is judged on one.")
+        (self.backend,) = backends
+
+    def load(self, state: State, adapter: Path) -> "_Spread":
+        if damage := next(filter(None, ray.get([actor.load.remote(state, adapter) for actor in self._actors])), None):
+            raise BrokenStateError(damage)
+        return self
+
+    async def complete(self, chat: Chat, /) -> Completion:
+        # A tape's calls open alike, and share a prefix on the worker that gets them all.
+        actor = self._actors[zlib.crc32(chat[1].text.encode()) % len(self._actors)]
+        try:
+            completion: Completion = await actor.complete.remote(chat)
+        except ray.exceptions.RayActorError as error:
+            self.lost = error
+            raise
+        return completion
+
+
+class _Replayer:
+    _model: ServingModel
+
+    def __init__(self, threads: float) -> None:
+        torch.set_num_threads(int(threads))
+
+    async def backend(self) -> str:
+        return backend_name()
+
+    async def load(self, state: State, adapter: Path) -> str | None:
+        """What is wrong with the state, if anything."""
+        if previous := self.__dict__.pop("_model", None):
+            await previous.close()
+            del previous
+        try:
+            self._model = state.load_model(adapter)
+        except BrokenStateError as error:
+            return str(error)
+        return None
+
+    async def complete(self, chat: Chat) -> Completion:
+        return await self._model.complete(chat)
+
+
+class _Sampler:
+    def __init__(
+        self, threads: float, base: BaseModelRef, start: Path, settings: GrpoSettings, answer_tokens: int
+    ) -> None:
+        torch.set_num_threads(int(threads))
+        self._learner = Learner(base.folder(), start, settings.seed)
+        self._sampling = Sampling(self._learner, settings, answer_tokens)
+
+    @torch.no_grad()
+    def sample(
+        self, weights: Mapping[str, torch.Tensor], prompts: Sequence[list[int]], seconds: float
+    ) -> list[Decoded] | None:
+        for name, weight in self._learner.weights.items():
+            weight.copy_(weights[name])
+        return self._sampling(prompts, time.monotonic() + seconds)
