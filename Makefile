@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+IN_PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 export AWS_EC2_METADATA_DISABLED := true
 
 .PHONY: install demo test test-quick lint format reference
@@ -18,10 +19,10 @@ demo: install
 	@echo "To put mera on your PATH: source $(BIN)/activate"
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 test-quick: install
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not slow'
 
 lint: install
 	$(BIN)/ruff check

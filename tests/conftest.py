@@ -8,6 +8,8 @@ from mera.core.telemetry import turn_off_telemetry
 
 turn_off_telemetry()
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Two test processes share the cores, and an OpenMP thread that spins while it waits would starve the other.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 for name in [name for name in os.environ if name.startswith("MERA_")]:
     del os.environ[name]
 
@@ -16,6 +18,13 @@ os.environ["MERA_ROUTING__EMBEDDING_MODEL"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture stay in one process."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("world" if "world" in item.fixturenames else item.module.__name__))
 
 
 @pytest.fixture(autouse=True)
