@@ -32,6 +32,7 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
     from mera.runtime.cascade import Student
     from mera.runtime.state import adapter_of, open_state
     from mera.traces.dataset import count_in_train, read_slices
+    from mera.workload.teachers import replay_grade, teacher_for
 
     with session.workload() as workload:
         found = workload.registry().version(version)
@@ -45,7 +46,8 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
         in_train = count_in_train(workload.lake.head(), slices)
         student = Student(state, state.load_model(adapter_of(folder)))
         prices = workload.priced(mode(str(slice.request.body.get("model")) for slice in slices)).prices
-        scores = score(replay_slices(student, state.verifiers.grade(), slices, "Replaying"), prices)
+        with replay_grade(state.verifiers, lambda: teacher_for(workload)) as grade:
+            scores = score(replay_slices(student, grade, slices, "Replaying"), prices)
     text = f"Version {found.number} on {scores.slices:,} calls:\n{scores_text(scores)}\n{skipped}".strip()
     if in_train:
         text += f"\n{in_train:,} of these calls are in the train split, so the figures flatter the student."

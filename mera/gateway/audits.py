@@ -8,28 +8,35 @@ import uuid
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from typing import Any
 
 import orjson
 from aiohttp import web
 
 from mera.core.chat import Reply, Request
+from mera.core.errors import MeraError
 from mera.core.slices import Usage
 from mera.core.values import Json, dumps
+from mera.core.verdict import Grade
 from mera.gateway.errors import RequestError
 from mera.gateway.recorder import Recorder
 from mera.gateway.students import Serving
 from mera.gateway.teacher import Teacher, whole_body
+from mera.models.teacher import Teacher as AskedJudge
+from mera.models.teacher_budget import Price
 from mera.runtime.cascade import Attempt, run_cascade
 from mera.traces.dialects.answers import answer_of
 from mera.verify.judge import UNREACHED
+from mera.verify.python_code import NO_TESTS
 from mera.verify.verifiers import Verifiers
-from mera.workload.settings import Settings
+from mera.workload.folder import Workload
+from mera.workload.teachers import tariff_for
 
 logger = logging.getLogger(__name__)
 _MOST_AT_ONCE = 32
 _BURST_HOURS = 0.1
+GRADE_BROKEN = "the grade could not be run"
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,31 @@ class Subject:
     request: Request
 
 
+@dataclass(frozen=True)
+class _Grader:
+    grade: Grade
+    judge: AskedJudge | None
+    price: Price
+    """Of the audited call's model."""
+
+    def facts(self, request: Request, reply: Reply, key: Reply, again: Reply) -> Json:
+        """What can't be graded counts against the student, as at the gate, unless the means to grade it are missing."""
+        try:
+            own, teachers = self.grade(request, reply, key), self.grade(request, again, key)
+        except Exception as error:
+            return _broken(error)
+        finally:
+            if self.judge:
+                self.judge.close()
+        for reason in (UNREACHED, NO_TESTS):  # Neither depends on the student, so neither may roll it back.
+            if reason in (own.reason, teachers.reason):
+                return {"reason": reason}
+        return {"wrong": own.outcome != "pass", "teacher_disagrees": teachers.outcome == "fail"}
+
+
 class Auditor:
-    def __init__(self, settings: Settings, teacher: Teacher, recorder: Recorder, workers: int) -> None:
+    def __init__(self, workload: Workload, teacher: Teacher, recorder: Recorder, workers: int) -> None:
+        settings, self._get_tariff = workload.settings, cache(lambda: tariff_for(workload))
         self._settings, self._teacher, self._recorder = settings, teacher, recorder
         self._per_hour = settings.release.max_audits_per_hour / workers
         self._most = max(1.0, self._per_hour * _BURST_HOURS) if self._per_hour else 0
@@ -96,18 +126,25 @@ class Auditor:
         facts |= {"slice_id": subject.slice_id, "version": serving.released.version}
         facts |= {"reason": attempt.reason.partition(":")[0], "cost": prices.student(attempt.usage or Usage(0, 0))}
         if reply := attempt.reply:
-            # Twice, since a teacher that samples would otherwise count its own variety against the student.
-            (key, one), (again, other) = await asyncio.gather(self._ask(subject), self._ask(subject))
-            facts["cost"] += one + other
-            if key and again:
-                grading = partial(self._graded, serving.state.verifiers, subject.request, reply, key, again)
-                graded, judge_cost = await asyncio.get_running_loop().run_in_executor(self._graders, grading)
-                facts |= graded | {"cost": facts["cost"] + judge_cost}
-            else:
-                facts["reason"] = "the teacher gave no whole answer"
+            compared, cost = await self._compared(subject, serving.state.verifiers, reply)
+            facts |= compared | {"cost": facts["cost"] + cost}
         self._recorder.record("audit", uuid.uuid4().hex, started, None, request=facts)
 
-    async def _ask(self, subject: Subject) -> tuple[Reply | None, float]:
+    async def _compared(self, subject: Subject, verifiers: Verifiers, reply: Reply) -> tuple[Json, float]:
+        """With what the teacher and the judge cost."""
+        in_thread = asyncio.get_running_loop().run_in_executor
+        try:
+            grader = await in_thread(self._graders, self._grader, verifiers, subject.body.get("model"))
+        except Exception as error:
+            return _broken(error), 0
+        # Twice, since a teacher that samples would otherwise count its own variety against the student.
+        (key, one), (again, other) = await asyncio.gather(*(self._ask(subject, grader.price) for _ in range(2)))
+        if not (key and again):
+            return {"reason": "the teacher gave no whole answer"}, one + other
+        facts = await in_thread(self._graders, grader.facts, subject.request, reply, key, again)
+        return facts, one + other + (grader.judge.spend.dollars if grader.judge else 0)
+
+    async def _ask(self, subject: Subject, price: Price) -> tuple[Reply | None, float]:
         body = orjson.dumps({key: value for key, value in subject.body.items() if not key.startswith("stream")})
         try:
             async with await self._teacher.send(subject.http, body, is_own=True) as upstream:
@@ -119,23 +156,16 @@ class Auditor:
         usage = answer.usage or Usage.estimate(len(body), len(dumps(answer.message)))
         # A refusal is an answer, and one that the student did not give. A cut-off answer is none.
         is_cut = (answer.defect or "").startswith("cut off")
-        return None if is_cut else Reply.from_message(answer.message), self._settings.prices.teacher(usage)
+        return None if is_cut else Reply.from_message(answer.message), price(usage)
 
-    def _graded(
-        self, verifiers: Verifiers, request: Request, reply: Reply, key: Reply, again: Reply
-    ) -> tuple[Json, float]:
-        """With what the judge cost. What can't be graded counts against the student, as at the gate."""
-        judge, settings, teacher = verifiers.judge, self._settings, None
-        if judge and not judge.where.local_root:
+    def _grader(self, verifiers: Verifiers, model: object) -> _Grader:
+        tariff, judge = self._get_tariff(), None
+        if verifiers.judge and not verifiers.judge.where.local_root:
             # One for each audit, since the spending cap is a cycle's, and a gateway would reach it in the end.
-            teacher = judge.new_teacher(settings.prices.teacher, settings.teacher)
-        try:
-            grade = verifiers.grade(teacher)
-            own, teachers = grade(request, reply, key), grade(request, again, key)
-        finally:
-            if teacher:
-                teacher.close()
-        cost = teacher.spend.dollars if teacher else 0
-        if UNREACHED in (own.reason, teachers.reason):  # An outage of the judge must not roll a version back.
-            return {"reason": UNREACHED}, cost
-        return {"wrong": own.outcome != "pass", "teacher_disagrees": teachers.outcome == "fail"}, cost
+            judge = verifiers.judge.new_teacher(tariff, self._settings.teacher)
+        return _Grader(verifiers.grade(judge), judge, tariff.of(str(model) if model else None))
+
+
+def _broken(error: Exception) -> Json:
+    logger.error("An audit can't be graded: %s", error if isinstance(error, MeraError) else type(error).__name__)
+    return {"reason": GRADE_BROKEN}

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from contextlib import ExitStack
 
 from filelock import AsyncFileLock
 
@@ -11,11 +13,13 @@ from mera.core.values import digest
 from mera.gate.decide import drop_of
 from mera.gate.replay import replay_async
 from mera.gate.report import Report
+from mera.models.teacher import Teacher
 from mera.release.live import Released
 from mera.runtime.cascade import FAILED, Student
 from mera.runtime.state import State
 from mera.traces.dataset import slices_by_id
 from mera.workload.folder import Workload
+from mera.workload.teachers import replay_grade
 
 logger = logging.getLogger(__name__)
 _AT_ONCE = 16
@@ -27,14 +31,21 @@ class _Replayed(Document, frozen=True):
     allowed: float
 
 
-async def require_judged(workload: Workload, released: Released, state: State, student: Student, backend: str) -> None:
+async def require_judged(
+    workload: Workload,
+    released: Released,
+    state: State,
+    student: Student,
+    backend: str,
+    get_teacher: Callable[[], Teacher | None],
+) -> None:
     if backend == state.backend or state.point is None:
         return
     path = workload.store / "backends" / f"{digest([released.content_hash, backend])}.json"
     path.parent.mkdir(exist_ok=True)
     async with AsyncFileLock(path.with_suffix(".lock")):
         if not path.exists():
-            (await _replay(workload, released, state, student, backend)).save(path)
+            (await _replay(workload, released, state, student, backend, get_teacher)).save(path)
     result = _Replayed.load(path)
     if result.drop_limit > result.allowed:
         raise BrokenStateError(
@@ -43,7 +54,14 @@ async def require_judged(workload: Workload, released: Released, state: State, s
         )
 
 
-async def _replay(workload: Workload, released: Released, state: State, student: Student, backend: str) -> _Replayed:
+async def _replay(
+    workload: Workload,
+    released: Released,
+    state: State,
+    student: Student,
+    backend: str,
+    get_teacher: Callable[[], Teacher | None],
+) -> _Replayed:
     gate = Report.load(workload.report_path(released.report_id)).gate
     weights = workload.lineage.judged_on(released.content_hash)
     slices = await asyncio.to_thread(slices_by_id, workload.lake.head(), weights)
@@ -53,7 +71,9 @@ async def _replay(workload: Workload, released: Released, state: State, student:
             "not in this workload. Run `mera cycle` here."
         )
     logger.warning("Replaying %d gate slices, since version %d is new to %s.", len(slices), released.version, backend)
-    outcomes = await replay_async(student, state.verifiers.grade(), slices, "Replaying", _AT_ONCE)
+    with ExitStack() as stack:
+        grade = await asyncio.to_thread(lambda: stack.enter_context(replay_grade(state.verifiers, get_teacher)))
+        outcomes = await replay_async(student, grade, slices, "Replaying", _AT_ONCE)
     if any(outcome.reason == FAILED for outcome in outcomes):  # Falling back loses nothing, and would pass for proof.
         raise MeraError(f"The student failed during its replay on {backend}.")
     # A version that was forced on may be as bad as it was when it was forced, and no worse.

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from functools import cache
 
 from mera.core.chat import Request
 from mera.core.errors import BrokenStateError, MeraError, brief
@@ -18,6 +19,7 @@ from mera.runtime.cascade import FAILED, TIMED_OUT, Attempt, Student
 from mera.runtime.state import State, adapter_of, open_state
 from mera.workload.folder import Workload
 from mera.workload.settings import GatewaySettings
+from mera.workload.teachers import teacher_for
 
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS, _RETRY_BROKEN_SECONDS = 5, 60
@@ -68,6 +70,8 @@ class Students:
         with suppress(MeraError):
             self._last_good = _LastGood.load(self._path).champion
         self._retry_at: dict[Released, float] = {}
+        # One for good, or each retry of a replay would get a new spending cap.
+        self._get_teacher = cache(lambda: teacher_for(workload))
 
     @property
     def champion(self) -> Serving | None:
@@ -138,8 +142,8 @@ class Students:
         state = await asyncio.to_thread(open_state, folder)
         model = await state.connect(adapter_of(folder), settings.remote)
         try:
-            serving = Serving(released, state, model, settings.gateway)
-            await require_judged(self._workload, released, state, serving.student, model.backend)
+            serving = await asyncio.to_thread(Serving, released, state, model, settings.gateway)
+            await require_judged(self._workload, released, state, serving.student, model.backend, self._get_teacher)
         except BaseException:
             await model.close()
             raise

@@ -51,7 +51,7 @@ async def _serve(workload: Workload, listener: socket.socket, metrics: Metrics, 
     teacher = Teacher(settings.teacher, passes_keys=not access.keys)
     students, draws = Students(workload, metrics), Draws(workload.store / "gateway" / "draws.sqlite")
     recorder = Recorder(workload, [*access.keys, *teacher.keys], metrics)
-    auditor = Auditor(settings, teacher, recorder, workers)
+    auditor = Auditor(workload, teacher, recorder, workers)
     app = App(Services(settings, teacher, students, draws, recorder, metrics, auditor), access, workers)
 
     async def follow() -> None:

@@ -1,6 +1,7 @@
 """What `mlflow.pyfunc.load_model` runs. Stored models name this module, so it must not move."""
 
 import asyncio
+import logging
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,10 +10,12 @@ from typing import Any
 from mera.core.chat import STUDENT_MARK, MalformedError
 from mera.core.errors import InputError
 from mera.core.values import Json
-from mera.runtime.cascade import Student, run_cascade
+from mera.runtime.cascade import FAILED, Student, run_cascade
 from mera.runtime.state import adapter_of, open_state
 from mera.traces.dialects.requests import request_of
 from mera.traces.loose import as_object
+
+logger = logging.getLogger(__name__)
 
 
 class StateModel:
@@ -39,7 +42,11 @@ class StateModel:
             request = request_of(as_object(body))
         except MalformedError as error:
             raise InputError(f"Not a chat completion request: {error}.") from error
-        (attempt,) = await run_cascade([self._student], request)
+        try:
+            (attempt,) = await run_cascade([self._student], request)
+        except Exception as error:
+            logger.error("The student failed: %s", type(error).__name__)
+            return {"served_by": "teacher", "reason": FAILED, "message": None}
         if attempt.reply is None:
             return {"served_by": "teacher", "reason": attempt.reason, "message": None}
         message = attempt.reply.to_message(f"call_{STUDENT_MARK}{uuid.uuid4().hex[:20]}")

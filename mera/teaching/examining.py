@@ -4,17 +4,17 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from mera.core.chat import Reply, ToolCall
+from mera.core.chat import Reply
 from mera.core.slices import Slice
 from mera.core.values import leaves
 from mera.core.verdict import Check, Grade
 from mera.models.teacher import Answer
 from mera.traces.privacy.finding import Kind
 from mera.verify.agreement import agreement
+from mera.verify.python_code import PASSED_TESTS
 from mera.verify.stand_ins import check_stand_ins
 
 UNGRADABLE = "nothing can grade the answer"
-_NO_KEY = "mera_no_reference"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Examiner:
         alone = self.grade(request, reply, reply)
         if alone.outcome != "pass":
             return Flaw(UNGRADABLE) if alone.outcome == "unjudged" else Flaw("failed a grade", alone.reason or "wrong")
-        if self.grade(request, reply, _decoy(reply)).outcome == "pass":
+        if alone == PASSED_TESTS:
             return "verified"
         if _was_marked_wrong(slice) and self.grade(request, reply, slice.output).outcome == "pass":
             return _REPEATED
@@ -65,12 +65,6 @@ class Examiner:
 
 
 _REPEATED = Flaw("repeats what feedback marked wrong", "feedback on this very answer says that it is wrong")
-
-
-def _decoy(reply: Reply) -> Reply:
-    """A key that no answer agrees with. A grade that passes an answer against it has a key of its own."""
-    # In the reply's form: a grade of code abstains on a tool call, and a grade of calls may pass any where none is due.
-    return Reply(_NO_KEY, (ToolCall(_NO_KEY, "{}"),) if reply.tool_calls else ())
 
 
 def _was_marked_wrong(slice: Slice) -> bool:

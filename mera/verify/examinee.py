@@ -20,11 +20,23 @@ _NAME = "reply"
 def _load(code: str) -> dict[str, Any]:
     module = sys.modules[_NAME] = type(sys)(_NAME)
     exec(compile(code, _NAME, "exec", dont_inherit=True), vars(module))
-    return dict.fromkeys(vars(module))
+    return {name: _kind(value) for name, value in vars(module).items()}
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, type):
+        return "class"
+    return "function" if callable(value) else "value"
+
+
+def _overrides(value: Any, method: str) -> bool:
+    """The `in` of a built-in type agrees with its iteration, so it doesn't count."""
+    found = getattr(type(value), method, None)
+    return hasattr(found, "__code__") if method == "__contains__" else found is not getattr(object, method)
 
 
 def _call(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
-    return function(*arguments, **keywords), arguments
+    return function(*arguments, **keywords), (*arguments, *keywords.values())
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -40,6 +52,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "iter": iter,
     "next": next,
     "str": str,
+    "repr": repr,
+    "isinstance": isinstance,
+    "overrides": _overrides,
 }
 
 
@@ -57,9 +72,11 @@ def main(seconds: float, memory_mb: int) -> None:
     while True:
         operation, arguments = wire.receive()
         try:
-            wire.send("value", pack(_OPERATIONS[operation](*unpack(arguments, objects.__getitem__)), handle_of))
+            flattened: set[type] = set()
+            value = _OPERATIONS[operation](*unpack(arguments, objects.__getitem__))
+            wire.send("value", pack(value, handle_of, flattened), bool(flattened))
         except Exception as error:
-            wire.send("error", *_described(error))
+            wire.send("error", *_described(error), type(error).__module__ != "builtins")
 
 
 def _described(error: Exception) -> tuple[str, str, int]:

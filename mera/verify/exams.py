@@ -15,6 +15,8 @@ from mera.core.stored import Record
 from mera.verify.sandbox import SandboxError, confined
 from mera.verify.turns import TURNS
 
+UNSETTLED = ("stalled", "killed")
+"""Results that a busy host can cause."""
 _START_SECONDS = 60
 _WAIT_FACTOR = 4
 """Wall-clock time allowed for each second of CPU time. A busy host must not fail good code, nor `sleep` hold a core."""
@@ -33,13 +35,30 @@ class Finding(NamedTuple):
     error: str = ""
     message: str = ""
     line: int = 0
+    shadows: bool = False
+    """Whether the code defines a built-in that the tests use."""
 
 
 def examine(code: str, tests: Sequence[str], limits: CodeLimits) -> Finding:
     """Raises SandboxError, and finds nothing, if either sandbox did not start."""
+    finding = _patiently(code, tests, limits, own_built_ins=False)
+    if not finding.shadows:
+        return finding
+    # The reply's `max` may be what is tested, and its `abs` may be a trick. Only what holds both ways is certain.
+    own = _patiently(code, tests, limits, own_built_ins=True)
+    is_certain = own.result in UNSETTLED or (own.result == "passed") == (finding.result == "passed")
+    return own if is_certain else Finding("shadowed")
+
+
+def _patiently(code: str, tests: Sequence[str], limits: CodeLimits, *, own_built_ins: bool) -> Finding:
+    finding = _once(code, tests, limits, own_built_ins)
+    return _once(code, tests, limits, own_built_ins) if finding.result in UNSETTLED else finding
+
+
+def _once(code: str, tests: Sequence[str], limits: CodeLimits, own_built_ins: bool) -> Finding:
     wait = limits.seconds * _WAIT_FACTOR
     with TURNS, tempfile.TemporaryFile() as job, ExitStack() as stack:
-        job.write(json.dumps([code, tests]).encode())
+        job.write(json.dumps([code, tests, own_built_ins]).encode())
         job.seek(0)
         pipe = subprocess.PIPE
         examinee = stack.enter_context(confined("examinee", [limits.seconds, limits.memory_mb], pipe, pipe))
@@ -52,7 +71,7 @@ def examine(code: str, tests: Sequence[str], limits: CodeLimits) -> Finding:
             raise SandboxError(_complaint(examinee) or _complaint(examiner) or "the sandbox did not start")
         said = _line(examiner, wait)
         if said is None:
-            return Finding("timed out")
+            return Finding("stalled")
         if not said:
             return _ending(examiner, Finding("killed"))
         finding = Finding(*json.loads(said))

@@ -32,6 +32,13 @@ _FAILURES = {
 }
 _UNJUDGED = {
     "killed": "the run was killed, perhaps for want of memory",
+    "stalled": "the run did not end in time, though it had CPU time left",
+    "unreadable": "an assert is not Python",
+    "unasserted": "no assert ran, or one was cut short",
+    "unbound": "a test uses a name before it has a value",
+    "opaque": "a test needs more of an object than can cross from the sandbox",
+    "shadowed": "the result depends on a built-in that the code redefines",
+    "needs a package": "the code imports a module from outside the standard library",
     "unused": "the tests never use the code",
     "unimportable": "a test imports a module from outside the standard library",
     "unsendable": "a test hands the code something other than plain data",
@@ -39,7 +46,7 @@ _UNJUDGED = {
 
 
 def verdict_of(finding: Finding, code: str, test_name: str) -> Verdict:
-    if finding.result in ("passed", "untested"):
+    if finding.result == "passed":
         return PASS
     if finding.result in _UNJUDGED:
         return Verdict("unjudged", _UNJUDGED[finding.result])

@@ -1,7 +1,6 @@
 """A model as the grade for free text. A `Judge` exists only with the measurement that allowed it."""
 
 import re
-from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -13,6 +12,7 @@ from mera.core.stored import Record
 from mera.core.values import dumps
 from mera.core.verdict import PASS, Grade, Verdict
 from mera.models.teacher import Teacher, TeacherError
+from mera.models.teacher_budget import Price, Tariff
 from mera.models.teacher_settings import TeacherSettings
 
 PROMPT = """\
@@ -23,6 +23,7 @@ The answer is correct if it does what the conversation asks, leaves out nothing 
 neither contradicts it nor adds a claim that changes the meaning. Wording and length do not matter.
 Give your reason in one or two sentences. Then write, as the last line, `VERDICT: correct` or `VERDICT: incorrect`."""
 UNREACHED = "the judge could not be asked"
+"""The reason of the `unjudged` verdict that an outage or the spending cap gives."""
 _LAST_LINE = re.compile(r"\W*verdict\W+(correct|incorrect)\W*", re.IGNORECASE)
 
 
@@ -78,7 +79,7 @@ class Judge(Record, frozen=True):
 
         return judged
 
-    def new_teacher(self, price: Callable[[Usage], float], current: TeacherSettings | None = None) -> Teacher:
+    def new_teacher(self, price: Price | Tariff, current: TeacherSettings | None = None) -> Teacher:
         """At the `current` address if there is one, and only then with its key."""
         fields = self.where.model_dump(exclude={"local_root"})
         if current and current.base_url:

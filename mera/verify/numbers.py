@@ -9,6 +9,7 @@ from mera.core.stored import Record
 from mera.core.values import parse_container
 from mera.core.verdict import PASS, Verdict
 from mera.verify.settings import VerifySettings
+from mera.verify.texts import is_code
 
 _SCALES = {"%": Fraction(1, 100), "percent": Fraction(1, 100), "per cent": Fraction(1, 100)}
 _SCALES |= {name: Fraction(1000**n) for n, name in enumerate(("thousand", "million", "billion", "trillion"), 1)}
@@ -25,6 +26,19 @@ _CANDIDATE = re.compile(
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}|\d+|(?=\.))(?:\.\d+)?(?:[eE][-+]?\d{1,3})?"
 _NUMBER = re.compile(rf"(?:(\d+) (?=\d+/))?({_DECIMAL})(?: ?/ ?(-?{_DECIMAL}))?")
 _MOST_CHARS = 400
+# What makes a number one part of something larger, where it stands before it, right after it, or anywhere later.
+_FUNCTIONS = r"sqrt|[dt]?frac|binom|log|ln|sin|cos|tan|exp|pm|times|cdot|div|pi"
+_BEFORE = re.compile(
+    rf"(?:\\(?:{_FUNCTIONS})|\b(?:sqrt|log|ln|sin|cos|tan)|[√∛π±÷·\N{{MULTIPLICATION SIGN}}^]"
+    r"|[\w)}]/|\S ?\+(?= )|[\w)}]\+|[\d)] ?\*{1,2}|\w \*(?= ))[ ({\[]*\Z"
+    r"|(?:(?<!-)- +[$€£]?|[\w)}]-|[}\]_]\{|[a-z]\()\Z"
+)
+_AFTER = re.compile(
+    rf"(?![gshlL])[A-Za-z]\b|(?:bn|mn)\b| ?(?:[kKMB]|bn|(?i:hundred|dozen|lakh|crore|squared|cubed|\w+illions?))\b"
+    rf"|[²³⁰¹⁴-⁹]|[ ,]*/?\\(?:{_FUNCTIONS})| ?(?:pi|sqrt)\b|\^(?!\{{?\\circ)"
+    r"| ?[+÷·\N{MULTIPLICATION SIGN}] ?[\w\\(]|(?: \* |\*)[a-z\\(]| ?- ?(?:[a-z]\b|\\)"
+)
+_LATER = re.compile(r"[√∛π¼-¾⅐-⅞]|\\(?:pi\b|sqrt|[dt]?frac|infty)")
 
 
 class Numbers(Record, frozen=True):
@@ -37,9 +51,13 @@ class Numbers(Record, frozen=True):
         return cls(relative_tolerance=relative, absolute_tolerance=absolute) if settings.numbers else None
 
     def __call__(self, request: Request, reply: Reply, key: Reply, /) -> Verdict:
-        is_text = not (key.tool_calls or "```" in key.content) and parse_container(key.content) is None
+        is_text = not (key.tool_calls or "```" in key.content or is_code(key)) and parse_container(key.content) is None
         if not is_text or (expected := final_number(key.content)) is None:
             return Verdict("unjudged", "the key ends in no number")
+        # Words after a block of code may give its result.
+        _, fence, after = reply.content.rpartition("```")
+        if is_code(Reply(after)) or (fence and is_code(reply) and final_number(after) is None):
+            return Verdict("unjudged", "the answer is code")
         if reply.tool_calls or (given := final_number(reply.content)) is None:
             return Verdict("fail", "the answer ends in no readable number")
         # From their decimal spelling, so that 0.3 allows exactly 0.3.
@@ -55,6 +73,9 @@ def final_number(text: str) -> Fraction | None:
     text = _LATEX_FRACTION.sub(lambda m: f"{m[1]} {m[2]}/{m[3]}".lstrip(), text)
     *_, last = None, *_CANDIDATE.finditer(text)
     if last is None or len(last["digits"]) > _MOST_CHARS or not (number := _NUMBER.fullmatch(last["digits"])):
+        return None
+    before, after = text[: last.start()][-40:], text[last.end() :]
+    if _BEFORE.search(before) or _AFTER.match(after) or _LATER.search(after):
         return None
     whole, above, below = (
         Fraction(re.sub("[, ]", "", part)) for part in (number[1] or "0", number[2], number[3] or "1")

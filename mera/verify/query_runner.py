@@ -27,15 +27,19 @@ def main() -> None:
     database.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
     database.set_authorizer(_authorize)
     signal.setitimer(signal.ITIMER_PROF, seconds)
+    rows, is_blank = [], False
     try:
         cursor = database.execute(query)
-        rows = [_hash(repr([*map(_plain, row)]).encode()) for row in itertools.islice(cursor, max_rows + 1)]
+        for row in itertools.islice(cursor, max_rows + 1):
+            rows.append(_hash(repr([*map(_plain, row)]).encode()))
+            is_blank = all(value in (None, 0) for value in row)
         problem = "it is no query" if cursor.description is None else ""
     except (sqlite3.Error, MemoryError, ValueError) as error:
         rows, problem = [], str(error)[:120] or "it ran out of memory"
     if len(rows) > max_rows:
         problem = f"it gives more than {max_rows:,} rows"
-    json.dump([problem, len(rows), _hash(b"".join(rows)).hex(), _hash(b"".join(sorted(rows))).hex()], sys.stdout)
+    hashes = (_hash(b"".join(ordered)).hex() for ordered in (rows, sorted(rows)))
+    json.dump([problem, len(rows), *hashes, len(rows) == 1 and is_blank], sys.stdout)
 
 
 def _authorize(action: int, table: str | None, name: str | None, *context: str | None) -> int:

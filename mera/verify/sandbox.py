@@ -75,7 +75,7 @@ def _options(module: str) -> list[str]:
         p for path in shown for pattern in ("*-packages", "python*/*-packages") for p in path.glob(pattern)
     }:
         options += ["--tmpfs", str(packages), "--remount-ro", str(packages)]
-    for name in ("wire", module):
+    for name in ("wire", "paper", module):
         options += ["--ro-bind", str(Path(__file__).with_name(f"{name}.py")), f"/program/mera/verify/{name}.py"]
     environment = {
         "PYTHONHOME": prefix,

@@ -21,6 +21,7 @@ from mera.verify.turns import TURNS
 
 _LANGUAGES = ("sql", "sqlite")
 _NOT_KEYWORDS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)""", re.DOTALL)
+_QUOTED = re.compile(rf'"((?:[^"]|"")*)"|{_NOT_KEYWORDS.pattern}', re.DOTALL)
 _STATEMENT = re.compile(
     r"\s*(?:select\b|values\s*\(|with\s[^(]*(?:\([^()]*\)\s*)?\bas\b[a-z\s]*\(|(?:insert|replace)\s+(?:or|into)\b"
     r"|update\s.*\sset\s|delete\s+from\b|(?:create|drop|alter)\s+(?:table|view|index|trigger)\b|pragma\s|attach\s)",
@@ -59,6 +60,8 @@ class Result(NamedTuple):
     rows: int = 0
     in_order: str = ""
     in_any_order: str = ""
+    is_blank: bool = False
+    """One row, of only NULL and 0, as most aggregates over nothing give."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Database:
             return Verdict("unjudged", "both results are empty")
         if given.in_any_order != expected.in_any_order:
             return Verdict("fail", "the query gives other rows")
+        if expected.is_blank:
+            return Verdict("unjudged", "both results hold only NULL or 0")
         is_misordered = _is_ordered(key_query) and given.in_order != expected.in_order
         return Verdict("fail", "the query gives the rows in another order") if is_misordered else PASS
 
@@ -98,8 +103,8 @@ def is_sql(reply: Reply) -> bool:
 
 @lru_cache(maxsize=16384)
 def _run(database: Database, query: str) -> Result:
-    limits = database.pinned
-    job = json.dumps([f"{database.path.as_uri()}?mode=ro&immutable=1", query, limits.seconds, limits.max_rows])
+    limits, strict = database.pinned, _QUOTED.sub(_as_name, query)
+    job = json.dumps([f"{database.path.as_uri()}?mode=ro&immutable=1", strict, limits.seconds, limits.max_rows])
     command = [sys.executable, "-IS", str(Path(__file__).with_name("query_runner.py"))]
     try:
         with TURNS:
@@ -113,6 +118,11 @@ def _run(database: Database, query: str) -> Result:
         cause = ran.stderr.strip().rpartition("\n")[2] or f"status {ran.returncode}"
         raise MeraError(f"No query can be run on {database.path}: {cause}.")
     return Result(*json.loads(ran.stdout))
+
+
+def _as_name(quoted: re.Match[str]) -> str:
+    """SQLite reads an unknown name in double quotes as a string, but not one in backticks."""
+    return quoted[0] if quoted[1] is None else " `" + quoted[1].replace('""', '"').replace("`", "``") + "` "
 
 
 def _query(reply: Reply) -> str:

@@ -4,9 +4,15 @@ import re
 import textwrap
 from collections.abc import Collection
 
-from mera.core.chat import Request, text_of
+from mera.core.chat import Reply, Request, text_of
+from mera.core.values import parse_container
 
 _FENCED = re.compile(r"```[ \t]*([\w+-]*)[^\n`]*\n(.*?)(?:```[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
+_CODE = re.compile(
+    r"```py|^[ \t]*(?:(?:async )?(?:def|function) \w+ ?\(|class \w+[:(]|import [\w.]+$|from [\w.]+ import "
+    r"|return\b(?! [a-z]+ [a-z])|print\(|(?:\w+ ?= ?)?lambda\b[\w ,*=]*:)",
+    re.MULTILINE,
+)
 
 
 def last_user_text(request: Request) -> str:
@@ -18,3 +24,7 @@ def code_in(text: str, languages: Collection[str]) -> str:
     blocks = [(language.lower(), code) for language, code in _FENCED.findall(text)]
     found = [code for language, code in blocks if language in languages] or [c for name, c in blocks if not name]
     return textwrap.dedent(found[0] if found else text)
+
+
+def is_code(reply: Reply) -> bool:
+    return not reply.tool_calls and parse_container(reply.content) is None and bool(_CODE.search(reply.content))

@@ -20,6 +20,7 @@ from mera.verify.python_code import PythonCode
 from mera.verify.schema import schema_check
 from mera.verify.settings import VerifySettings as VerifySettings
 from mera.verify.sql import Sql, is_sql
+from mera.verify.texts import is_code
 from mera.verify.turns import CORES
 
 
@@ -76,16 +77,24 @@ class Verifiers(Record, frozen=True):
     def grade(self, teacher: Teacher | None = None) -> Grade:
         """A judge is asked through `teacher`. Without one it is asked where it was measured, and nothing caps that."""
         own: list[Grade] = [plugin.load() for plugin in self.grades]
-        own += [self.python.grade()] if self.python else []
+        hidden = self.python.grade() if self.python else None
         database = self.sql.open() if self.sql else None
         others: list[Grade] = [self.numbers, agreement] if self.numbers else [agreement]
-        others += [self.judge.grade(teacher)] if self.judge else []
+        judges = [self.judge.grade(teacher)] if self.judge else []
+
+        def built_in(request: Request, key: Reply) -> list[Grade]:
+            """Code or a query that its run leaves unsettled must not be graded by its last number, or its spelling."""
+            if hidden and hidden.covers(request, key):
+                return [hidden]
+            if database and is_sql(key):
+                return [database.grade]
+            if hidden and is_code(key) and not judges:
+                return [hidden]
+            return [*others, *judges]
 
         def first_to_judge(request: Request, reply: Reply, key: Reply, /) -> Verdict:
-            # A query whose result settles nothing must not be graded by its last number, or by its spelling.
-            grades = [*own, database.grade] if database and is_sql(key) else [*own, *others]
             try:
-                for grade in grades:
+                for grade in (*own, *built_in(request, key)):
                     if (verdict := grade(request, reply, key)).outcome != "unjudged":
                         break
                 return verdict

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import resource
+from collections import Counter, OrderedDict
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 MAX_MESSAGE_BYTES = 16 << 20
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, bytes, bytearray)}
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, dict, *_COLLECTIONS.values())}
+_PLAIN = tuple(_TYPES.values())
+_MAPPINGS = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
 
 
 def restrict(seconds: float, memory_mb: int) -> None:
@@ -49,8 +52,11 @@ class Wire:
         return json.loads(line)
 
 
-def pack(value: Any, handle_of: Callable[[Any], int]) -> Any:
-    """A subclass crosses as its built-in type, without its methods. Any other object stays, and a handle crosses."""
+def pack(value: Any, handle_of: Callable[[Any], int], flattened: set[type] | None = None) -> Any:
+    """A subclass crosses as its built-in type, and is added to `flattened`. Of any other object, a handle crosses."""
+    is_mapping = type(value) in _MAPPINGS.values()
+    if flattened is not None and not is_mapping and type(value) not in _PLAIN and isinstance(value, _PLAIN):
+        flattened.add(type(value))
     if value is None or isinstance(value, bool | float | str):
         return value
     if isinstance(value, int):
@@ -58,10 +64,11 @@ def pack(value: Any, handle_of: Callable[[Any], int]) -> Any:
     if isinstance(value, complex):
         return ["complex", [value.real, value.imag]]
     if isinstance(value, dict):
-        return ["dict", [[pack(key, handle_of), pack(item, handle_of)] for key, item in value.items()]]
+        pairs = [[pack(part, handle_of, flattened) for part in pair] for pair in value.items()]
+        return [type(value).__name__ if is_mapping else "dict", pairs]
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
-            return [name, [pack(item, handle_of) for item in value]]
+            return [name, [pack(item, handle_of, flattened) for item in value]]
     if type(value) is range:
         return ["range", [value.start, value.stop, value.step]]
     if isinstance(value, type) and value in _TYPES.values():
@@ -79,8 +86,8 @@ def unpack(data: Any, object_of: Callable[[int], Any]) -> Any:
             return int(digits, 16)
         case ["complex", parts]:
             return complex(*parts)
-        case ["dict", pairs]:
-            return {unpack(key, object_of): unpack(item, object_of) for key, item in pairs}
+        case [str(name), pairs] if name in _MAPPINGS:
+            return _MAPPINGS[name]({unpack(key, object_of): unpack(item, object_of) for key, item in pairs})
         case ["range", parts]:
             return range(*parts)
         case ["type", name]:

@@ -43,6 +43,7 @@ def require_fit(workload: Workload, registry: "Registry", version: "Version", li
 def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
     from mera.gate.candidate import Contender, replay_contender  # Slow to import, and a rollback must be quick.
     from mera.gate.replay import Grading
+    from mera.workload.teachers import replay_grade, teacher_for
 
     assert live.champion
     rival, prices = live.champion.version, workload.prices
@@ -51,12 +52,15 @@ def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
     candidate = Contender.stored(workload.states / version.content_hash)
     if not slices or candidate is None:
         raise InputError(f"Version {version.number} has no slices left to replay beside version {rival}. {_FORCE}")
-    grading = Grading.of(candidate.state)
-    own = replay_contender(candidate, grading, slices, f"Replaying version {version.number}")
-    if own is None:
-        raise BrokenStateError(f"Version {version.number} can't be loaded, so it can't be compared with the champion.")
-    champion = Contender.stored(workload.states / live.champion.content_hash)
-    theirs = replay_contender(champion, grading, slices, "Replaying the champion") if champion else None
+    with replay_grade(candidate.state.verifiers, lambda: teacher_for(workload)) as grade:
+        grading = Grading(grade)
+        own = replay_contender(candidate, grading, slices, f"Replaying version {version.number}")
+        if own is None:
+            raise BrokenStateError(
+                f"Version {version.number} can't be loaded, so it can't be compared with the champion."
+            )
+        champion = Contender.stored(workload.states / live.champion.content_hash)
+        theirs = replay_contender(champion, grading, slices, "Replaying the champion") if champion else None
     cost, baseline = cost_ratio(own, prices), baseline_cost(theirs, settings, prices)
     if not settings.is_saving(cost, baseline):
         raise InputError(

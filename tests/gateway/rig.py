@@ -137,7 +137,7 @@ def in_process(loop, folder, teacher_url, **sections):
         teacher = Teacher(workload.settings.teacher, passes_keys=not access.keys)
         recorder = Recorder(workload, [*access.keys, *teacher.keys], metrics)
         students, draws = Students(workload, metrics), Draws(folder / "draws.sqlite")
-        auditor = Auditor(workload.settings, teacher, recorder, 1)
+        auditor = Auditor(workload, teacher, recorder, 1)
         return Services(workload.settings, teacher, students, draws, recorder, metrics, auditor), access
 
     services, access = loop.run(build())

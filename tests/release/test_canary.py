@@ -1,12 +1,22 @@
 """A canary behind the gateway, from shadow to its end."""
 
+import asyncio
 import time
 from itertools import count
 
 import pytest
 
+from mera.core.errors import MeraError
+from mera.core.verdict import Verdict
+from mera.gateway.audits import GRADE_BROKEN
+from mera.gateway.backends import require_judged
 from mera.gateway.students import Serving
+from mera.release.pyfunc import StateModel
+from mera.runtime.cascade import Student
 from mera.runtime.state import open_state
+from mera.verify.judge import UNREACHED
+from mera.verify.python_code import NO_TESTS
+from mera.verify.verifiers import Verifiers
 from mera.workload.releasing import Releases
 from mera.workload.watching import act_on
 from tests.gateway.rig import in_process
@@ -170,3 +180,34 @@ def test_audits_stay_within_their_budget(start, teacher):
     live = start(max_audits_per_hour=30)
     live.releases.promote("2")
     assert ({reply.by for reply in live.send(20)}, len(teacher.seen)) == ({"student"}, 2 * 3)
+
+
+def test_an_audit_with_no_means_to_grade_is_recorded_and_no_evidence(start, teacher, monkeypatch):
+    live = start()
+    live.releases.promote("2")
+    for build in (broken, lambda _: lambda *_: 1 / 0, lambda _: lambda *_: Verdict("unjudged", NO_TESTS)):
+        monkeypatch.setattr(Verifiers, "grade", staticmethod(build))
+        live.send(1)
+    live.gateway.services.recorder.rotate()
+    audits = live.gateway.sql("SELECT reason, wrong, cost > 0 FROM audits ORDER BY timestamp")
+    assert audits == [(GRADE_BROKEN, None, False), (GRADE_BROKEN, None, True), (NO_TESTS, None, True)]
+    assert len(teacher.seen) == 4
+
+
+def test_a_check_that_raises_costs_a_batch_only_that_call(workload, monkeypatch):
+    def check(asked, reply):
+        return Verdict("pass") if order_in(asked.body) == "A2" else 1 / 0
+
+    monkeypatch.setattr(Verifiers, "check", lambda _: check)
+    model = StateModel(workload.states / workload.registry().version("2").content_hash)
+    results = model.predict([request(f"Where is A{n}?", tools=TOOLS).body for n in (2, 4)])
+    assert [result["served_by"] for result in results] == ["student", "teacher"]
+
+
+def test_a_judges_outage_is_not_saved_as_a_back_ends_result(workload, monkeypatch):
+    released = workload.registry().version("2").released
+    state = open_state(workload.states / released.content_hash)
+    monkeypatch.setattr(Verifiers, "grade", lambda *_: lambda *_: Verdict("unjudged", UNREACHED))
+    with pytest.raises(MeraError, match="judge gave no answer"):
+        asyncio.run(require_judged(workload, released, state, Student(state, model_of(state)), "other", lambda: None))
+    assert not list((workload.store / "backends").glob("*.json"))

@@ -5,6 +5,7 @@ from mera.core.chat import Reply, ToolCall, text_of
 from mera.core.verdict import PASS, Verdict
 from mera.teaching.replay import Taught, teach
 from mera.verify.agreement import agreement
+from mera.verify.python_code import PASSED_TESTS
 from mera.verify.schema import schema_check
 from tests.helpers import TOOLS, calls, request
 from tests.teaching.rig import answering, bodies, completion, failure, hang, html, in_turn, slice_of
@@ -16,7 +17,7 @@ QUESTION, ORDER = request("Six times seven?"), request("Where is A1?", tools=TOO
 def hidden_test(request, reply, key):
     if key.tool_calls:
         return Verdict("unjudged")
-    return PASS if reply.content == "42" else Verdict("fail", "the test expected another number")
+    return PASSED_TESTS if reply.content == "42" else Verdict("fail", "the test expected another number")
 
 
 def taught(asker, slice, grade=agreement, **options):
@@ -51,6 +52,16 @@ def test_a_grade_that_only_looks_for_the_keys_calls_has_no_key_of_its_own(teache
         return PASS if set(key.tool_calls) <= set(reply.tool_calls) else FAIL
 
     assert taught(connect(), slice_of(ORDER), has_the_keys_calls).facts.unverified == {"a second sample disagrees": 1}
+
+
+def test_nor_has_one_that_passes_any_answer_against_a_key_with_nothing_to_look_for(teacher, connect):
+    teacher.script = in_turn("41", "42")
+
+    def has_the_keys_digits(request, reply, key):
+        return PASS if all(c in reply.content for c in key.content if c.isdigit()) else FAIL
+
+    facts = taught(connect(), slice_of(QUESTION), has_the_keys_digits).facts
+    assert facts.unverified == {"a second sample disagrees": 1}
 
 
 def test_agreeing_with_itself_does_not_outweigh_a_grade(teacher, connect):

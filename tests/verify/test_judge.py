@@ -5,13 +5,17 @@ from aiohttp import web
 
 from mera.core.chat import Reply
 from mera.core.errors import BrokenStateError, InputError, MeraError
+from mera.core.slices import Usage
 from mera.core.verdict import PASS, Verdict
+from mera.gate.cost import Prices
 from mera.gateway.audits import Auditor
 from mera.models.teacher import Teacher
 from mera.models.teacher_settings import TeacherSettings
 from mera.verify.judge import PROMPT, UNREACHED
 from mera.verify.verifiers import Verifiers, VerifySettings
+from mera.workload.folder import Workload
 from mera.workload.settings import Settings
+from mera.workload.teachers import replay_grade, tariff, teacher_for
 from tests.helpers import calls, request
 
 ASKED, KEY, RIGHT, WRONG = request("Why?"), Reply("It is so."), Reply("A right one."), Reply("A wrong one.")
@@ -134,14 +138,38 @@ def test_an_unreadable_judgement_is_no_verdict(pin, client, teacher):
         assert grade(ASKED, Reply(f"Number {index}."), KEY).outcome == "unjudged"
 
 
-def test_an_audit_counts_the_judges_cost_and_not_its_outage(pin, client, teacher):
-    verifiers, working = pin(client()), teacher.script
-    auditor = Auditor(Settings(teacher=TeacherSettings(base_url=teacher.url)), None, None, 1)
+def workload_at(teacher, folder, **fields):
+    return Workload(folder, Settings(teacher=TeacherSettings(base_url=teacher.url, retries=0, **fields)))
+
+
+def test_an_audit_counts_the_judges_cost_and_not_its_outage(pin, client, teacher, tmp_path):
+    verifiers, working = pin(client(), judge_model="o1"), teacher.script
+    auditor = Auditor(workload_at(teacher, tmp_path, model="gpt-4o-mini"), None, None, 1)
     teacher.script = lambda body: web.Response(status=401)
-    assert auditor._graded(verifiers, ASKED, WRONG, KEY, RIGHT) == ({"reason": UNREACHED}, 0)
-    teacher.script = working
-    facts, cost = auditor._graded(verifiers, ASKED, WRONG, KEY, RIGHT)
-    assert (facts, cost > 0) == ({"wrong": True, "teacher_disagrees": False}, True)
+    assert auditor._grader(verifiers, None).facts(ASKED, WRONG, KEY, RIGHT) == {"reason": UNREACHED}
+    teacher.script, grader = working, auditor._grader(verifiers, None)
+    assert grader.facts(ASKED, WRONG, KEY, RIGHT) == {"wrong": True, "teacher_disagrees": False}
+    assert grader.judge.spend.dollars == pytest.approx(2 * (10 * 15 + 2 * 60) / 1e6)
+
+
+def test_a_replay_asks_the_judge_capped_and_cached_and_scores_no_outage(pin, client, teacher, tmp_path):
+    verifiers = pin(client(), judge_model="o1")
+
+    def graded(reply, max_dollars):
+        workload = workload_at(teacher, tmp_path, model="gpt-4o-mini", max_dollars=max_dollars)
+        with replay_grade(verifiers, lambda: teacher_for(workload)) as grade:
+            return grade(ASKED, reply, KEY)
+
+    assert (graded(RIGHT, 1), graded(RIGHT, 0.05)) == (PASS, PASS)
+    for max_dollars, problem in [(0.05, "gave no answer"), (0, "graded by a judge")]:
+        with pytest.raises(MeraError, match=problem):
+            graded(WRONG, max_dollars)
+
+
+def test_the_users_prices_stand_for_their_teacher_and_are_a_floor_for_other_models():
+    prices = tariff(Prices(teacher_output=1), "gpt-4o")
+    models = ("gpt-4o", "o1", "gpt-4o-mini", "unlisted")
+    assert [prices.of(model)(Usage(0, 10**6)) for model in models] == pytest.approx([1, 60, 1, 1])
 
 
 def test_verifiers_stored_before_there_were_these_open_unchanged():

@@ -19,7 +19,12 @@ READINGS = {
     "a loss of -$4.50": "-4.5",
     "\N{MINUS SIGN}.5": "-0.5",
     "+7": 7,
-    "(3)-5": 5,
+    "**Answer:** 5kg": 5,
+    "It is *5*, a prime": 5,
+    r"90^\circ": 90,
+    r"\sqrt{4} = \boxed{2}": 2,
+    "<<2*3=6>>6": 6,
+    "So 2 + 3 = **5**": 5,
     "so...5": 5,
     "12.5 %": "1/8",
     "**3/4**": "3/4",
@@ -45,6 +50,16 @@ def test_the_final_number_is_read_as_it_is_written(text, number):
     ids=lambda text: text[:12],
 )
 def test_what_is_not_clearly_one_number_is_none(text):
+    assert final_number(text) is None
+
+
+FRAGMENTS = [r"\sqrt{2}", r"2\pi", r"\frac{\pi}{2}", r"\frac{2}{x}", r"2\sqrt{3}", r"\sqrt[3]{8}", r"\frac{1}{2}\pi"]
+FRAGMENTS += ["2 + 3i", "3½", "- 5", "$5k", "1.5B", "1.5 B", "(3)-5", "x + 3", "2x", "√2", "sqrt(2)", "π/2", "5²"]
+FRAGMENTS += [r"3, so \sqrt2", "2^n", "2 * 3", "2 + x", "5 hundred", r"\ln 2"]
+
+
+@pytest.mark.parametrize("text", FRAGMENTS)
+def test_nor_is_a_part_of_something_larger(text):
     assert final_number(text) is None
 
 
@@ -75,6 +90,9 @@ def test_no_text_raises(text):
         ("0.3", "0", {"number_absolute_tolerance": 0.3}, "pass"),
         ("0.31", "0", {"number_absolute_tolerance": 0.3}, "fail"),
         ("I don't know.", "It is 5.", {}, "fail"),
+        ("def f(x):\n    return x*1", "def f(x):\n    return x+1", {}, "unjudged"),
+        ("```python\nf = 5\n```", "It must be 5.", {}, "unjudged"),
+        ("```python\nprint(2 + 3)\n```\nSo 5.", "It must be 5.", {}, "pass"),
         ("5", "There is no answer.", {}, "unjudged"),
         ('{"b": 5}', '{"a": 5}', {}, "fail"),
     ],

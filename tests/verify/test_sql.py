@@ -37,6 +37,8 @@ def verifiers(tmp_path_factory):
         ("SELECT 0.1 + 0.2", "SELECT value FROM json_each('[0.3]')", "pass"),
         (NONE, NONE, "unjudged"),
         (ALL, NONE, "fail"),
+        ("SELECT 0, NULL", "SELECT count(*), max(n) FROM t WHERE n > 9", "unjudged"),
+        ('''SELECT "t"."n" FROM "t" WHERE '"' != \'\' -- "''', ALL, "pass"),
         ("SELECT m FROM t", NONE, "fail"),
         ("I can't.", ALL, "fail"),
         (ALL, "SELECT m FROM t", "unjudged"),
@@ -51,6 +53,7 @@ def test_queries_are_compared_by_result(verifiers, reply, key, outcome):
     ("query", "problem"),
     [
         ("SELECT m FROM t", "no such column: m"),
+        ('SELECT "m" FROM t', "no such column: m"),
         ("Sure: SELECT n FROM t", 'near "Sure": syntax error'),
         ("DELETE FROM t", "not authorized"),
         ("ATTACH '{folder}/b.db' AS b", "not authorized"),
