@@ -4,6 +4,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from mera.train.rollouts import Helper, Sampling
 from mera.workload.folder import Workload
 
 Load = Callable[[State, Path], Contender]
+_START_SECONDS = 600
+_MOST_AHEAD = 32
 
 
 @contextmanager
@@ -38,7 +41,7 @@ def students(workload: Workload) -> Iterator[Load]:
         yield lambda state, adapter: Contender(
             state.model_copy(update={"backend": spread.backend}), lambda: spread.load(state, adapter)
         )
-        if spread.lost:  # Its calls went to the teacher, and would make a champion look dearer than it is.
+        if spread.lost:  # Its calls would count as the student's failures.
             raise MeraError(f"A Ray worker was lost during replay: {brief(spread.lost)}. Run `mera cycle` again.")
 
 
@@ -56,11 +59,20 @@ def samplers(
 
         def begin(weights: Mapping[str, torch.Tensor], prompts: Sequence[list[int]], seconds: float) -> Any:
             pending = actor.sample.remote({name: w.detach().cpu() for name, w in weights.items()}, prompts, seconds)
-            return lambda: ray.get(pending)
+            return partial(_sampled, pending)
 
         return begin
 
     return [helper(number) for number in range(count)]
+
+
+def _sampled(pending: Any) -> list[Decoded] | None:
+    """None ends GRPO with what it has learned so far."""
+    try:
+        answers: list[Decoded] | None = ray.get(pending, timeout=_START_SECONDS)
+    except ray.exceptions.RayError:
+        return None
+    return answers
 
 
 def _actor(kind: type, resources: Mapping[str, float]) -> Any:
@@ -69,9 +81,12 @@ def _actor(kind: type, resources: Mapping[str, float]) -> Any:
 
 class _Spread:
     def __init__(self, actors: Sequence[Any]) -> None:
-        self._actors = actors
+        self._actors, self._sent = actors, [0] * len(actors)
         self.lost: Exception | None = None
-        backends = set(ray.get([actor.backend.remote() for actor in actors]))
+        try:
+            backends = set(ray.get([actor.backend.remote() for actor in actors], timeout=_START_SECONDS))
+        except ray.exceptions.GetTimeoutError:
+            raise MeraError(f"Ray has no room for {len(actors)} workers now. Lower services.workers.") from None
         if len(backends) > 1:
             raise MeraError(f"Ray's workers run on {' and '.join(sorted(backends))}, and a state is judged on one.")
         (self.backend,) = backends
@@ -83,11 +98,15 @@ class _Spread:
 
     async def complete(self, chat: Chat, /) -> Completion:
         # A tape's calls open alike, and share a prefix on the worker that gets them all.
-        actor = self._actors[zlib.crc32(chat[1].text.encode()) % len(self._actors)]
+        index = zlib.crc32(chat[1].text.encode()) % len(self._actors)
+        if self._sent[index] > min(self._sent) + _MOST_AHEAD:
+            index = self._sent.index(min(self._sent))
+        self._sent[index] += 1
         try:
-            completion: Completion = await actor.complete.remote(chat)
-        except ray.exceptions.RayActorError as error:
-            self.lost = error
+            completion: Completion = await self._actors[index].complete.remote(chat)
+        except ray.exceptions.RayError as error:
+            if not isinstance(error, ray.exceptions.RayTaskError):  # That is the student's own error.
+                self.lost = error
             raise
         return completion
 

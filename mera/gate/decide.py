@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
@@ -12,6 +13,7 @@ from mera.gate.cost import Prices, cost_ratio
 from mera.gate.looks import alpha_of
 from mera.gate.replay import Outcome, share
 from mera.routing.router import OperatingPoint
+from mera.runtime.cascade import FAILED
 from mera.traces.splits import HELD_OUT_SHARE
 
 Ruling = Literal["admitted", "rejected", "insufficient_evidence"]
@@ -65,6 +67,11 @@ def drop_of(outcomes: Sequence[Outcome]) -> Drop:
 
 def baseline_cost(champion: Sequence[Outcome] | None, settings: GateSettings, prices: Prices) -> float:
     """The champion keeps its place unless it is seen to miss the margin. Mere doubt would lower the bar."""
+    if champion and not all(o.reason == FAILED for o in champion if o.student_usage):
+        # A passing fault must not make it look dearer than it is, so the calls that met one count as its own.
+        champion = [
+            replace(o, confidence=0.0, student_right=o.teacher_right) if o.reason == FAILED else o for o in champion
+        ]
     holds = champion and drop_of(champion).observed <= settings.max_quality_drop
     return min(1.0, cost_ratio(champion, prices)) if champion and holds else 1.0
 

@@ -1,6 +1,7 @@
 """A student's answers, kept so that a replay of the same state on the same slices computes nothing."""
 
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 from mera.core.errors import MeraError
@@ -29,7 +30,7 @@ class Remembering:
     @classmethod
     def of(cls, state: State, model: Model, folder: Path | None) -> "Remembering":
         deciding = state.model_dump(mode="json", include={"base", "adapter_files", "limits", "rendering", "decoding"})
-        name = digest([deciding, getattr(model, "backend", state.backend)])
+        name = digest([version("mera-ops"), deciding, getattr(model, "backend", state.backend)])
         return cls(model, folder / f"{name}.json" if folder else None)
 
     async def complete(self, chat: Chat, /) -> Completion:
@@ -40,7 +41,9 @@ class Remembering:
 
     def save(self) -> None:
         """Only the answers of this replay, and only for the latest few states, so the folder stays small."""
-        if self._path:
+        if self._path is None:
+            return
+        with suppress(OSError):  # Such as a full disk. They can be computed again.
             _Answers(by_chat=self._used).save(self._path)
             for old in sorted(self._path.parent.glob("*.json"), key=lambda path: path.stat().st_mtime)[:-_KEPT_STATES]:
                 old.unlink()

@@ -46,7 +46,10 @@ def fixed_parts(request: Request) -> tuple[tuple[str, tuple[str, ...]], ...]:
     keys: Any = request.body
     for name in ("response_format", "json_schema", "schema", "properties"):
         keys = keys.get(name) if isinstance(keys, dict) else None
-    return calls or ((("", tuple(f",{dumps(key)}:" for key in keys)),) if isinstance(keys, dict) else ())
+    if calls or not isinstance(keys, dict):
+        return calls
+    # A tokenizer joins the punctuation between two fields, so each can start in several ways.
+    return (("", tuple(f"{before}{dumps(key)}"[:-1] for key in keys for before in ('",', ",", "{"))),)
 
 
 def compact(text: str) -> str:

@@ -1,7 +1,5 @@
 """Attention over a tree, in blocks of rows that each read only the keys that they can see."""
 
-from dataclasses import dataclass
-
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
@@ -10,12 +8,8 @@ from mera.models.tree import attention_bias
 _BLOCK_ROWS = (8, 16, 32, 64, 128, 256, 512)
 # What a block costs beyond its pairs of a row and a key: gathering a key, in rows, and the call itself, in pairs.
 _GATHER_ROWS, _CALL_PAIRS = 8, {"cpu": 4_000, "cuda": 400_000}
-
-
-@dataclass(frozen=True)
-class _Block:
-    keys: torch.Tensor
-    bias: torch.Tensor
+# CUDA's kernel would otherwise copy each block's mask into this alignment, in every layer.
+_ALIGNMENT = {"cpu": 1, "cuda": 16}
 
 
 class BlockAttention:
@@ -23,11 +17,14 @@ class BlockAttention:
 
     def __init__(self, visible: torch.Tensor, slots: torch.Tensor, group: int, like: torch.Tensor) -> None:
         self._rows = min(_BLOCK_ROWS, key=lambda rows: _cost(visible, rows, like.device.type))
-        self._blocks = []
+        self._biases, keys = [], []
         for part in visible.split(self._rows):
             (columns,) = part.any(0).nonzero(as_tuple=True)
-            seen = part[:, columns].repeat_interleave(group, 0).to(like.device)
-            self._blocks.append(_Block(slots[columns].to(like.device), attention_bias(seen, like.dtype)))
+            extra = -len(columns) % _ALIGNMENT[like.device.type]
+            seen = pad(part[:, columns], (0, extra)).repeat_interleave(group, 0).to(like.device)
+            self._biases.append(attention_bias(seen, like.dtype))
+            keys.append(slots[torch.cat([columns, columns[:1].expand(extra)])])
+        self._keys, self._sizes = torch.cat(keys).to(like.device), [len(block) for block in keys]
 
     def __call__(self, queries: torch.Tensor, memory: torch.Tensor, scale: float) -> torch.Tensor:
         """`queries` is [rows, key heads, group, size] and `memory` is [slots, 2, key heads, size]: keys and values.
@@ -35,11 +32,11 @@ class BlockAttention:
         The query heads that share a key head become rows of one head, so that no key is copied for them.
         """
         _, heads, group, size = queries.shape
-        outputs = []
-        for part, block in zip(queries.split(self._rows), self._blocks, strict=True):
-            keys, values = memory.index_select(0, block.keys).permute(1, 2, 0, 3)[:, None]
+        blocks, outputs = memory.index_select(0, self._keys).split(self._sizes), []
+        for part, block, bias in zip(queries.split(self._rows), blocks, self._biases, strict=True):
+            keys, values = block.permute(1, 2, 0, 3)[:, None]
             folded = part.transpose(0, 1).reshape(1, heads, -1, size)
-            output = scaled_dot_product_attention(folded, keys, values, block.bias, scale=scale)
+            output = scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
             outputs.append(output[0].unflatten(1, (-1, group)).transpose(0, 1))
         return torch.cat(outputs).flatten(1)
 

@@ -31,7 +31,7 @@ class FusedTrees:
             projection.pack()
 
     def __call__(self, work: Pass, pool: SlotPool | None = None) -> torch.Tensor:
-        hidden = self._body.embed_tokens(torch.tensor(work.tokens, device=self.device)).detach()
+        hidden: torch.Tensor = self._body.embed_tokens(torch.tensor(work.tokens, device=self.device)).detach()
         cos, sin = (part[0, :, None] for part in self._body.rotary_emb(hidden, work.depths[None].to(self.device)))
         first, second = sin.chunk(2, -1)
         rotation = cos, torch.cat([-first, second], -1)

@@ -15,6 +15,8 @@ from mera.models.protocol import Chat, Completion
 from mera.models.student import Limits
 from mera.models.tokens import ChatTokenizer
 
+_FORM_CHARS = 100
+
 
 class LocalModel:
     def __init__(self, base: Path, adapter: Path | None, limits: Limits, probe: Probe | None = None) -> None:
@@ -43,5 +45,8 @@ class LocalModel:
 
 
 def _forms(tokenizer: ChatTokenizer, parts: tuple[tuple[str, tuple[str, ...]], ...]) -> list[Form]:
-    forms = (Form(tokenizer.encode(opening), tuple(map(tokenizer.encode, fields))) for opening, fields in parts)
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text[:_FORM_CHARS])
+
+    forms = (Form(encode(opening), tuple(map(encode, fields))) for opening, fields in parts)
     return sorted(forms, key=lambda form: -len(form.opening))  # One name may be the start of another.

@@ -1,15 +1,18 @@
 """The fastest way to run a network over a tree that gives what its plain rows give."""
 
 import inspect
-from contextlib import suppress
+import logging
 from typing import Any, Protocol
 
 import torch
 from transformers import Cache
 
+from mera.core.errors import brief
 from mera.models.fused import FAMILY, FusedTrees
 from mera.models.prefixes import SlotPool
 from mera.models.tree import Pass, PrefixTree, attention_bias
+
+logger = logging.getLogger(__name__)
 
 
 class Trees(Protocol):
@@ -66,17 +69,23 @@ def trees_for(network: Any) -> Trees | None:
     """None for an architecture that must run row by row."""
     config = network.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or ())
-    # A window would need a mask of its own, and a short probe can't show that.
-    if layers - {"full_attention"} if layers else getattr(config, "sliding_window", None):
+    is_windowed = layers - {"full_attention"} if layers else getattr(config, "sliding_window", None)
+    # A short probe can't show these: a window needs a mask of its own, and this rope goes by the row's longest branch.
+    if is_windowed or getattr(config, "window_size", None) or "longrope" in str(getattr(config, "rope_parameters", "")):
         return None
     kinds: list[Any] = [FusedTrees] * (config.model_type in FAMILY)
     kinds += [MaskedTrees] * ("logits_to_keep" in inspect.signature(network.forward).parameters)
     for kind in kinds:
-        # It may use its mask, its cache or its layers in a way that this kind does not offer.
-        with suppress(RuntimeError, TypeError, ValueError, LookupError, AttributeError):
+        try:
             trees: Trees = kind(network)
             if _agrees(trees, network):
                 return trees
+            cause = "its logits differ"
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+            cause = brief(error)  # It uses its mask, its cache or its layers in a way that this kind does not offer.
+        logger.warning("%s can't run as %s: %s.", config.model_type, kind.__name__, cause)
     return None
 
 

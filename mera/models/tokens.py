@@ -74,7 +74,8 @@ class ChatTokenizer:
 
     def prompt_within(self, chat: Chat, limit: int) -> list[int]:
         # Encoding megabytes only to refuse them would hold up the event loop.
-        if sum(len(turn.text) for turn in chat) > limit * self._longest_token or len(ids := self.prompt(chat)) > limit:
+        is_huge = len(chat) > limit // 2 or sum(len(turn.text) for turn in chat) > limit * self._longest_token
+        if is_huge or len(ids := self.prompt(chat)) > limit:
             raise PromptTooLongError
         return ids
 

@@ -69,12 +69,12 @@ def reinforce(
     for indices in _shuffled_steps(len(prompts), settings):
         try:
             groups = rollouts.groups(indices, deadline)
-        except FloatingPointError:  # A model that has diverged is the gate's to reject.
+        except (FloatingPointError, torch.OutOfMemoryError):  # What it has learned is the gate's to judge.
             break
         if not groups:
             break
         kept = [group for group in groups if len(set(group.rewards)) > 1 or not settings.drop_equal_groups]
-        updates = learner.within_memory(partial(_learn, learner, kept, settings, reference, state, deadline))
+        updates = _learn(learner, kept, settings, reference, state, deadline)
 
         now = time.monotonic()
         rewards.append(fmean(fmean(group.rewards) for group in groups))
@@ -103,9 +103,19 @@ def _learn(
     deadline: float,
 ) -> int:
     """How many updates there have been by its end."""
-    rows, updates = rows_for(learner, groups, settings), state.updates
-    for _ in range(settings.updates_per_step if rows else 0):
-        if accumulate_gradients(learner, rows, settings, reference, deadline) is None:
+    rows: list[Row] = []
+    updates = state.updates
+
+    def accumulate(is_first: bool) -> float | None:
+        if is_first:
+            rows[:] = rows_for(learner, groups, settings)
+        elif nodes != learner.row_nodes:  # Smaller rows would lose the probabilities that the clip is measured from.
+            return None
+        return accumulate_gradients(learner, rows, settings, reference, deadline)
+
+    for count in range(settings.updates_per_step if groups else 0):
+        nodes = learner.row_nodes
+        if learner.within_memory(partial(accumulate, count == 0)) is None:
             break
         warmth = min(1.0, max(state.done / _WARM_UP, (updates + 1) / _WARM_UP_UPDATES))
         updates += learner.step(settings.learning_rate * warmth * (1 - state.done))

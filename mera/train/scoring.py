@@ -32,6 +32,8 @@ def score_rows(
 
 
 @torch.no_grad()
-def losses_by_slice(model: Any, examples: Sequence[Example], packed: Trees | None) -> dict[str, float]:
-    rows = score_rows(model, examples, packed)
+def losses_by_slice(
+    model: Any, examples: Sequence[Example], packed: Trees | None, max_nodes: int | None = None
+) -> dict[str, float]:
+    rows = score_rows(model, examples, packed, max_nodes)
     return {e.slice_id: loss for row in rows for e, loss in zip(row.examples, row.losses.tolist(), strict=True)}

@@ -93,5 +93,5 @@ def _accumulate_gradients(learner: Learner, step: Sequence[Example], knew: dict[
 
 
 def _mean_loss(learner: Learner, examples: Sequence[Example]) -> float:
-    mean = fmean(losses_by_slice(learner.model, examples, learner.packed).values())
+    mean = fmean(losses_by_slice(learner.model, examples, learner.packed, learner.row_nodes).values())
     return mean if math.isfinite(mean) else _DIVERGED

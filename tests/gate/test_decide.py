@@ -1,13 +1,16 @@
+from dataclasses import replace
+
 import pytest
 
 from mera.core.chat import Reply, Request
 from mera.core.slices import Slice, Usage
 from mera.gate.cost import Prices
-from mera.gate.decide import GateSettings, decide
+from mera.gate.decide import GateSettings, baseline_cost, decide
 from mera.gate.looks import Ledger, plan_look
 from mera.gate.replay import Outcome
 from mera.gate.report import score
 from mera.routing.router import OperatingPoint
+from mera.runtime.cascade import FAILED
 
 TEACHER, STUDENT = Usage(1000, 100), Usage(100, 10)
 
@@ -107,3 +110,12 @@ def test_the_teacher_has_not_cached_a_turn_that_the_student_took():
     usages = [Usage(1000, 0, 600), Usage(1500, 0, 1000), Usage(2000, 0, 1500)]
     tape = [Outcome("t", "s", usage, confidence=None if n else 0.0) for n, usage in enumerate(usages)]
     assert score(tape, prices).cost_ratio == pytest.approx((900 + 500) / (400 + 500 + 500))
+
+
+def test_a_champions_passing_fault_does_not_lower_the_bar_but_a_lasting_one_does():
+    served = outcomes(right=10)
+    failed = [replace(outcome, confidence=None, student_right=False, reason=FAILED) for outcome in served]
+    whole, half, broken = (
+        baseline_cost(o, GateSettings(), Prices()) for o in (served, served[:5] + failed[5:], failed)
+    )
+    assert whole == half < broken == 1

@@ -30,5 +30,5 @@ def test_free_text_is_copied_only_after_two_tokens_and_never_past_its_end():
 def test_the_fixed_parts_are_those_of_the_short_form():
     assert fixed_parts(request("hi", tools=TOOLS))[1] == ("refund", ("\norder id:", "\namount:"))
     form = {"json_schema": {"schema": {"properties": {"a": {}}}}}
-    assert fixed_parts(request("hi", response_format=form)) == (("", (',"a":',)),)
+    assert fixed_parts(request("hi", response_format=form)) == (("", ('","a', ',"a', '{"a')),)
     assert fixed_parts(request("hi", response_format={"json_schema": 3})) == ()

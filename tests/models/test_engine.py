@@ -54,6 +54,16 @@ def test_batched_answers_are_those_of_peft_and_generate(tiny, adapter, kind, run
         assert got.confidence == pytest.approx(sum(x.log_softmax(-1).max().item() for x in output.logits), abs=1e-3)
 
 
+@pytest.mark.parametrize("setting", [{"window_size": 256}, {"rope_parameters": {"rope_type": "longrope"}}])
+def test_what_a_short_probe_cannot_show_runs_in_plain_rows(tiny, setting):
+    from mera.models.network import load_base
+    from mera.models.passes import trees_for
+
+    network = load_base(tiny("llama"))
+    network.config.update(setting)
+    assert trees_for(network) is None
+
+
 def test_a_long_prompt_is_refused_not_cut(tiny, adapter):
     from mera.models.local import LocalModel
 
