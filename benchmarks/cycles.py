@@ -4,7 +4,7 @@ import json
 
 from benchmarks.snips import run_on_snips
 
-SETTINGS = {"MERA_TRAIN__MAX_MINUTES": "9", "MERA_ROUTING__MAX_SLICES": "700"}
+SETTINGS = {"MERA_TRAIN__MAX_MINUTES": "8", "MERA_ROUTING__MAX_SLICES": "700"}
 
 
 def main() -> None:

@@ -15,6 +15,10 @@ class Form:
     opening: Tokens
     fields: tuple[Tokens, ...]
 
+    @property
+    def separator(self) -> Tokens:
+        return self.fields[0][:1] if self.fields else ()
+
 
 @dataclass(frozen=True)
 class Drafter:
@@ -31,7 +35,8 @@ class Drafter:
             rests = [field[n:] for field in opened.fields for n in range(1, len(field)) if since[-n:] == field[:n]]
             rests = rests if since else list(opened.fields)
         else:
-            rests = [form.opening[len(answer) :] for form in self.forms if form.opening[: len(answer)] == answer]
+            begun = (form for form in self.forms if form.opening[: len(answer)] == answer)
+            rests = [[*form.opening[len(answer) :], *form.separator] for form in begun]
         forced = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*rests, strict=False))]
         chains, nodes = [forced], {tuple(forced[: n + 1]) for n in range(len(forced))}
         limit = len(nodes) + spare
@@ -54,5 +59,5 @@ class Drafter:
                 copied = self.prompt[end : end + _COPIED]
                 break
         if form and form.fields:
-            return [[*copied[:n], form.fields[0][0]] for n in range(len(copied) + 1)]
+            return [[*copied[:n], *form.separator] for n in range(len(copied) + 1)]
         return [copied[:n] for n in range(1, len(copied) + 1)]

@@ -11,7 +11,7 @@ def guesses(answer, spare=0, forms=FORMS, max_tokens=99):
 
 
 def test_what_the_schema_forces_is_guessed_even_in_a_full_step():
-    assert guesses([1]) == [[2, 3]]
+    assert guesses([1]) == [[2, 3, NEW_LINE]]
     assert guesses([1, 2, 3, NEW_LINE, 4]) == [[5, 6]]
     assert guesses([1, 2, 3, NEW_LINE]) == guesses([]) == []
 
