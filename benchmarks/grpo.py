@@ -21,6 +21,7 @@ from transformers.utils.logging import disable_progress_bar  # noqa: E402
 
 from mera.models.batches import batch_for  # noqa: E402
 from mera.models.network import load_base, merge_adapter  # noqa: E402
+from mera.models.passes import trees_for  # noqa: E402
 from mera.models.protocol import Turn  # noqa: E402
 from mera.models.student import StudentSettings, pin_student  # noqa: E402
 from mera.models.tokens import ChatTokenizer  # noqa: E402
@@ -74,7 +75,8 @@ class Bench:
 
     def solved(self, adapter: Path, tasks: Sequence[Task]) -> list[bool]:
         """By greedy decoding, as in serving."""
-        batch, prompts = batch_for(merge_adapter(load_base(self.base), adapter)), [task.prompt for task in tasks]
+        network = merge_adapter(load_base(self.base), adapter)
+        batch, prompts = batch_for(network, trees_for(network)), [task.prompt for task in tasks]
         answers = decode_all(batch, prompts, self.tokenizer.terminator, ANSWER_TOKENS) or []
         completions = map(self.tokenizer.completion, prompts, answers)
         return [c.finished and task.is_solved_by(c.text) for task, c in zip(tasks, completions, strict=True)]

@@ -26,7 +26,7 @@ class SkillMeter:
     ) -> None:
         network = load_base(base)
         self._network = merge_adapter(network, adapter) if adapter else network
-        self._packed = trees_for(self._network)
+        self._trees = trees_for(self._network)
         self._tokenizer, self._limits, self._redacted = ChatTokenizer(base), limits, book.redacted
         self._held_out: dict[str, list[tuple[Slice, Verdict]]] = defaultdict(list)
         for slice, verdict in held_out:
@@ -35,4 +35,4 @@ class SkillMeter:
     def losses(self, skill: Skill) -> dict[str, float]:
         book = SkillBook(skills={skill.signature.id: skill}, redacted=self._redacted)
         found = (example_of(*pair, book, self._tokenizer, self._limits) for pair in self._held_out[skill.signature.id])
-        return losses_by_slice(self._network, [one for one in found if not isinstance(one, str)], self._packed)
+        return losses_by_slice(self._network, [one for one in found if not isinstance(one, str)], self._trees)

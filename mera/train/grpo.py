@@ -131,7 +131,7 @@ def rows_for(learner: Learner, groups: Sequence[Group], settings: GrpoSettings) 
         for answer, reward in zip(group.answers, group.rewards, strict=True):
             weight = 1 / tokens if settings.token_level_loss else 1 / (count * len(answer))
             samples.append(Sample("", group.prompt, answer, advantage=(reward - mean) / spread, weight=weight))
-    if not learner.packed or not samples:
+    if not learner.trees or not samples:
         return [Row([sample]) for sample in samples]
     return [Row(cast("list[Sample]", row)) for row in rows_of(samples, learner.row_nodes)]
 
@@ -165,11 +165,11 @@ def accumulate_gradients(
 
 def log_probabilities(learner: Learner, samples: Sequence[Sample], temperature: float) -> torch.Tensor:
     model = learner.model
-    if learner.packed:
+    if learner.trees:
         tree = PrefixTree()
         nodes = torch.tensor([node for s in samples for node in tree.add(s.inputs)[len(s.prompt) - 1 :]])
         distinct, places = nodes.unique(return_inverse=True)
-        logits = learner.packed(tree.as_pass(distinct.tolist()))
+        logits = learner.trees(tree.as_pass(distinct.tolist()))
     else:
         (sample,) = samples
         inputs = torch.tensor([sample.inputs], device=model.device)

@@ -34,7 +34,7 @@ class Learner:
             self.model = attach_adapter(network, start)
         else:
             self.model = get_peft_model(network, LoraConfig(r=start, lora_alpha=2 * start, target_modules="all-linear"))
-        self.packed = trees_for(network)
+        self.trees = trees_for(network)
         self.row_nodes = ROW_NODES[network.device.type]
         self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         groups = [
@@ -49,7 +49,7 @@ class Learner:
             try:
                 return accumulate()
             except torch.OutOfMemoryError:
-                if not (self.packed and self.row_nodes):
+                if not (self.trees and self.row_nodes):
                     raise InputError(
                         "One example is too much for the GPU's memory. Lower student.max_prompt_tokens, or choose a "
                         "smaller student.model."

@@ -60,13 +60,13 @@ def rows_of(step: Sequence[Example], max_nodes: int) -> Iterator[list[Example]]:
 
 
 def answer_logits(
-    model: Any, examples: Sequence[Example], packed: Trees | None, max_nodes: int | None = None
+    model: Any, examples: Sequence[Example], trees: Trees | None, max_nodes: int | None = None
 ) -> Iterator[tuple[list[Example], torch.Tensor]]:
     """Each row's examples, with the logits that predict their answers' tokens in turn.
 
-    Not `packed`, each example is an ordinary row: the reference, and the way for architectures that can't run a tree.
+    With no `trees`, each example is an ordinary row: the reference, and the way for architectures that can't run a tree.
     """
-    if not packed:
+    if not trees:
         for example in examples:
             inputs = torch.tensor([example.inputs], device=model.device)
             yield [example], model(input_ids=inputs, use_cache=False).logits[0, len(example.prompt) - 1 :]
@@ -74,4 +74,4 @@ def answer_logits(
     for row in rows_of(examples, ROW_NODES[model.device.type] if max_nodes is None else max_nodes):
         tree = PrefixTree()
         nodes = [node for example in row for node in tree.add(example.inputs)[len(example.prompt) - 1 :]]
-        yield row, packed(tree.as_pass(nodes))
+        yield row, trees(tree.as_pass(nodes))

@@ -34,7 +34,7 @@ class Sampling:
 
     def __init__(self, learner: Learner, settings: GrpoSettings, answer_tokens: int) -> None:
         sampler = Sampler(settings.temperature, settings.top_p, torch.Generator().manual_seed(settings.seed))
-        self._batch = batch_for(learner.model, learner.packed, choose=sampler, max_calls=_BATCH_SAMPLES)
+        self._batch = batch_for(learner.model, learner.trees, choose=sampler, max_calls=_BATCH_SAMPLES)
         self._stop = learner.tokenizer.terminator, answer_tokens
 
     def __call__(self, prompts: Sequence[list[int]], deadline: float) -> list[Decoded] | None:

@@ -21,9 +21,9 @@ class Scored:
 
 
 def score_rows(
-    model: Any, examples: Sequence[Example], packed: Trees | None, max_nodes: int | None = None
+    model: Any, examples: Sequence[Example], trees: Trees | None, max_nodes: int | None = None
 ) -> Iterator[Scored]:
-    for row, logits in answer_logits(model, examples, packed, max_nodes):
+    for row, logits in answer_logits(model, examples, trees, max_nodes):
         targets = torch.tensor([token for example in row for token in example.answer], device=logits.device)
         lengths = [len(example.answer) for example in row]
         losses = cross_entropy(logits.float(), targets, reduction="none").split(lengths)
@@ -33,7 +33,7 @@ def score_rows(
 
 @torch.no_grad()
 def losses_by_slice(
-    model: Any, examples: Sequence[Example], packed: Trees | None, max_nodes: int | None = None
+    model: Any, examples: Sequence[Example], trees: Trees | None, max_nodes: int | None = None
 ) -> dict[str, float]:
-    rows = score_rows(model, examples, packed, max_nodes)
+    rows = score_rows(model, examples, trees, max_nodes)
     return {e.slice_id: loss for row in rows for e, loss in zip(row.examples, row.losses.tolist(), strict=True)}

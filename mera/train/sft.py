@@ -40,9 +40,7 @@ def train_adapter(
     rng = random.Random(settings.seed)
     steps = [step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)]
 
-    blank = Training(
-        done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=bool(learner.packed)
-    )
+    blank = Training(done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=bool(learner.trees))
     before = (checkpoint and checkpoint.restore(learner.weights, learner.optimizer)) or blank
     started -= before.seconds
     deadline = started + settings.max_minutes * 60 - _SAVE_SECONDS
@@ -82,7 +80,7 @@ def train_adapter(
 def _accumulate_gradients(learner: Learner, step: Sequence[Example], knew: dict[str, bool]) -> float:
     tokens = sum(len(example.answer) for example in step)
     total = 0.0
-    for row in score_rows(learner.model, step, learner.packed, learner.row_nodes):
+    for row in score_rows(learner.model, step, learner.trees, learner.row_nodes):
         loss = row.losses.sum() / tokens
         loss.backward()
         total += loss.item()
@@ -93,5 +91,5 @@ def _accumulate_gradients(learner: Learner, step: Sequence[Example], knew: dict[
 
 
 def _mean_loss(learner: Learner, examples: Sequence[Example]) -> float:
-    mean = fmean(losses_by_slice(learner.model, examples, learner.packed, learner.row_nodes).values())
+    mean = fmean(losses_by_slice(learner.model, examples, learner.trees, learner.row_nodes).values())
     return mean if math.isfinite(mean) else _DIVERGED

@@ -24,7 +24,7 @@ def start(tiny, tmp_path_factory):
     def make(kind="llama"):
         if not (root / kind).exists():
             shake(learner := Learner(tiny(kind), 4, seed=0)).save(root / kind)
-            assert learner.packed == (kind != "windowed")
+            assert bool(learner.trees) == (kind != "windowed")
         return tiny(kind), root / kind
 
     return make
@@ -118,7 +118,7 @@ def test_loss_and_gradients_equal_trls(start, tmp_path, kind, token_level, kl):
     settings = GrpoSettings(token_level_loss=token_level, kl=kl, temperature=0.8)
     learner = Learner(*start(kind), seed=0)
     rows = rows_for(learner, groups(), settings)
-    assert len(rows) == (1 if learner.packed else 8)
+    assert len(rows) == (1 if learner.trees else 8)
     first = {name: weight.detach().clone() for name, weight in learner.weights.items()}
     with torch.no_grad():
         reference = torch.cat([log_probabilities(learner, row.samples, 0.8) for row in rows])
@@ -177,6 +177,23 @@ def test_sampling_follows_temperature_and_top_p(temperature, top_p, expected):
     assert set(seen) == {token for token, chance in enumerate(expected) if chance}
 
 
+def test_helpers_sample_whole_groups_with_the_current_weights_and_a_lost_one_ends_the_step(start):
+    from mera.models.protocol import Decoded
+    from mera.train.lora import Learner
+    from mera.train.rollouts import Rollouts
+
+    learner, prompts, asked = Learner(*start(), seed=0), [[9, n] for n in range(20, 25)], []
+
+    def helper(weights, share, seconds):
+        asked.append((weights is learner.weights, share))
+        return lambda: [Decoded([*prompt, 2]) for prompt in share] if len(asked) == 1 else None
+
+    rollouts = Rollouts(learner, prompts, lambda pairs: [1] * len(pairs), GrpoSettings(samples=2), 3, [helper])
+    assert [group.answers for group in rollouts.groups(range(5))[3:]] == [[[9, 23, 2]] * 2, [[9, 24, 2]] * 2]
+    assert asked == [(True, [[9, 23]] * 2 + [[9, 24]] * 2)]
+    assert rollouts.groups(range(5)) == []
+
+
 @pytest.mark.parametrize("kind", ["llama", "windowed"])
 def test_samples_come_from_the_adapter_as_it_is_now(start, kind):
     import torch
@@ -188,7 +205,7 @@ def test_samples_come_from_the_adapter_as_it_is_now(start, kind):
     from mera.train.rollouts import decode_all
 
     learner, prompts = Learner(*start(kind), seed=0), [[9, 20, 21]] * 4 + [[9, 20, 22, 23]] * 4
-    batch = batch_for(learner.model.get_base_model(), choose=Sampler(0.5, 0.9, torch.Generator().manual_seed(0)))
+    batch = batch_for(learner.model, learner.trees, choose=Sampler(0.5, 0.9, torch.Generator().manual_seed(0)))
     for _ in range(2):
         answers = decode_all(batch, prompts, terminator=2, max_tokens=4)
         assert len({tuple(answer.tokens) for answer in answers}) > 2

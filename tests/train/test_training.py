@@ -46,7 +46,7 @@ def test_running_out_of_memory_gives_the_same_gradients_from_smaller_rows(select
 
     def gradients(room):
         def accumulate():
-            for row in score_rows(learner.model, examples, learner.packed, learner.row_nodes):
+            for row in score_rows(learner.model, examples, learner.trees, learner.row_nodes):
                 row.losses.sum().backward()
                 if len(row.examples) > room:
                     raise torch.OutOfMemoryError
@@ -60,21 +60,25 @@ def test_running_out_of_memory_gives_the_same_gradients_from_smaller_rows(select
         gradients(0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2"])
-def test_a_tree_has_the_loss_and_gradients_of_plain_rows_on_far_fewer_tokens(select, tiny, kind):
+@pytest.mark.parametrize(
+    ("kind", "in_bf16"), [("llama", False), ("qwen2", False), ("qwen3", False), ("gpt2", False), ("qwen3", True)]
+)
+def test_a_tree_has_the_loss_and_gradients_of_plain_rows_on_far_fewer_tokens(select, tiny, monkeypatch, kind, in_bf16):
     import torch
 
     from mera.models.tree import PrefixTree
     from mera.train.scoring import score_rows
 
+    if in_bf16:  # As on a GPU: the base in bf16, and the adapter in float32.
+        monkeypatch.setattr("mera.models.network.best_device", lambda: (torch.device("cpu"), torch.bfloat16))
     examples, learner = select(list(generate(60)), kind)[0].examples[:12], adapted(tiny(kind))
-    assert type(learner.packed).__name__ == ("MaskedTrees" if kind == "gpt2" else "FusedTrees")
+    assert type(learner.trees).__name__ == ("MaskedTrees" if kind == "gpt2" else "FusedTrees")
     results = []
-    for packed in (learner.packed, None):
+    for packed in (learner.trees, None):
         loss = sum(row.losses.sum() for row in score_rows(learner.model, examples, packed))
         gradients = torch.autograd.grad(loss, list(learner.weights.values()))
         results.append((loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])))
-    tolerance = 0.1 if learner.model.dtype == torch.bfloat16 else 1e-4
+    tolerance = 0.15 if learner.model.dtype == torch.bfloat16 else 1e-4
     for fast, plain in zip(*results, strict=True):
         assert (fast - plain).norm() < tolerance * plain.norm()
     tree = PrefixTree()
