@@ -118,7 +118,7 @@ class Auditor:
     async def _shadow(self, subject: Subject, serving: Serving) -> None:
         started = time.monotonic()
         (attempt,) = await run_cascade([serving], subject.request)
-        seconds = time.monotonic() - started if attempt.usage else None
+        seconds = time.monotonic() - started if attempt.was_tried else None
         await self._audit(subject, serving, attempt, {"in_shadow": True, "student_seconds": seconds})
 
     async def _audit(self, subject: Subject, serving: Serving, attempt: Attempt, facts: Json) -> None:

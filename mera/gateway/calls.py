@@ -118,11 +118,11 @@ class ModelCall:
     async def _ask_student(self, student: Serving, subject: Subject) -> web.Response | None:
         services, facts, started = self._services, self._facts, time.monotonic()
         facts |= {"served_by": "student", "route": "abandoned", "reason": "client left", "key_chance": 0}
-        (attempt,) = await run_cascade([student], subject.request)
-        facts |= {
-            "verdicts": attempt.verdicts,
-            "student_seconds": time.monotonic() - started if attempt.usage else None,
-        }
+        try:
+            (attempt,) = await run_cascade([student], subject.request)
+        finally:  # A client that gave up waiting is evidence of a slow student.
+            facts["student_seconds"] = time.monotonic() - started
+        facts |= {"verdicts": attempt.verdicts} | ({} if attempt.was_tried else {"student_seconds": None})
         facts["student_cost"] = services.settings.prices.student(attempt.usage or Usage(0, 0))
         is_live = not services.students.live.was_rolled_back(student.released)
         if attempt.reply is None or attempt.usage is None or not is_live:

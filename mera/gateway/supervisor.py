@@ -8,9 +8,10 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from mera.core.errors import MeraError, brief
+from mera.core.errors import InputError, MeraError, brief
 from mera.gateway.access import Access
 from mera.gateway.metrics import SLOT_BYTES, Metrics
 from mera.gateway.teacher import require_teacher
@@ -21,6 +22,7 @@ from mera.workload.watching import act_on
 
 logger = logging.getLogger(__name__)
 _ABSORB_SECONDS, _FOLLOW_SECONDS, _FIRST_SYNC_SECONDS, _REPEAT_SECONDS = 5, 1, 20, 60
+_LAKE_WAIT_SECONDS = 30
 
 
 def serve(workload: Workload, host: str, port: int, workers: int, announce: Callable[[str], None]) -> None:
@@ -35,6 +37,7 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
     context = multiprocessing.get_context("spawn")
     slots, synced = [context.RawArray("c", SLOT_BYTES) for _ in range(workers + 1)], context.RawValue("b", 0)
     metrics, releases = Metrics(slots, workers), Releases(workload)
+    judging = workload
 
     def follow() -> None:
         try:
@@ -43,10 +46,13 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
             synced.value = 1
 
     def absorb() -> None:
-        workload.absorb(open_too=False)
+        workload.absorb(open_too=False, wait_seconds=_LAKE_WAIT_SECONDS)
 
     def judge() -> None:
-        act_on(workload, workload.lake.head())
+        nonlocal judging
+        with suppress(InputError):  # A person may switch release.mode during a canary, or be halfway through an edit.
+            judging = Workload.open(workload.root)
+        act_on(judging, workload.lake.head())
 
     def start(index: int) -> Any:
         process = context.Process(target=run_worker, args=(workload.root, listener, slots, index, synced))

@@ -37,6 +37,8 @@ def rollback(live: Live, *, to_teacher: bool = False, version: int | None = None
     canary = live.canary.released if live.canary else None
     serving = [released for released in (canary, live.champion) if released]
     named = [released for released in serving if version in (None, released.version)]
+    if live.previous and live.previous.version == version:  # It stands in for a champion that can't be loaded.
+        named = named or [live.previous]
     if not named and (live.halted or not to_teacher):
         return None
     gone = serving if to_teacher else named[:1]

@@ -99,7 +99,11 @@ class LiveRecord:
             live = self.read()
             if (change := decide(live)) is None:
                 return live
-            self._log(live.event)
+            try:
+                self._log(live.event)
+            except OSError:
+                if change.action != "rollback":  # A line of history is the lesser loss.
+                    raise
             event = Event(
                 revision=live.revision + 1,
                 time=datetime.now(UTC),

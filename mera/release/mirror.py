@@ -18,24 +18,34 @@ class _Written(Document, frozen=True):
     aliases: dict[str, tuple[int | None, ...]] = {}  # noqa: RUF012
     """Each value that we may have left there. After a crash between two writes, there are several."""
     stages: dict[int, str] = {}  # noqa: RUF012
+    model_made: int | None = None
 
 
 class Mirror:
     def __init__(self, registry: "Registry", path: Path) -> None:
         self._registry, self._path = registry, path
         self._written = _Written.load(path) if path.exists() else _Written()
-        self._found = registry.aliases()
+        self._made, self._found = registry.model()
+        # Renamed, moved or emptied: what is missing there is nobody's request, and its numbers mean other states.
+        self._is_another = self._made is None or self._written.model_made not in (None, self._made)
 
     def requests(self, live: Live) -> Aliases:
         """The aliases that a person has moved. A rollback that came in between wins over them."""
-        if live.rollback and live.rollback.revision > self._written.revision:
+        if self._is_another or (live.rollback and live.rollback.revision > self._written.revision):
             return {}
         ours = {alias: (live.aliases[alias], *self._written.aliases.get(alias, (None,))) for alias in self._found}
         return {alias: self._found[alias] for alias in ("champion", "canary") if self._found[alias] not in ours[alias]}
 
     def copy(self, live: Live) -> None:
+        if self._is_another:
+            numbers = self._registry.numbers_by_state() if self._made else {}
+            serving = filter(None, (live.champion, live.canary.released if live.canary else None, live.previous))
+            if not self._made or any(one.version not in numbers.get(one.content_hash, ()) for one in serving):
+                return
+            self._written, live = _Written(), live.model_copy(update={"rolled_back": ()})
         wanted, stages = live.aliases, dict.fromkeys(self._written.stages, "archived") | _stages(live)
         whole = _Written(revision=live.revision, aliases={alias: (n,) for alias, n in wanted.items()}, stages=stages)
+        whole = whole.model_copy(update={"model_made": self._made})
         if moves := [alias for alias in ("previous", "champion", "canary") if self._found[alias] != wanted[alias]]:
             either = {alias: (self._found[alias], wanted[alias]) for alias in wanted}
             self._written.model_copy(update={"aliases": either}).save(self._path)

@@ -101,8 +101,14 @@ class Registry:
                     Path(self._client.download_artifacts(run, source, scratch)).rename(target)
 
     def aliases(self) -> dict[str, int | None]:
-        found = self._client.get_registered_model(self._name).aliases if self._exists() else {}
-        return {alias: int(found[alias]) if alias in found else None for alias in ALIASES}
+        return self.model()[1]
+
+    def model(self) -> tuple[int | None, dict[str, int | None]]:
+        """When the registered model was made, which tells it from another of its name, and its aliases."""
+        model = self._client.get_registered_model(self._name) if self._exists() else None
+        found = model.aliases if model else {}
+        aliases = {alias: int(found[alias]) if alias in found else None for alias in ALIASES}
+        return model.creation_timestamp if model else None, aliases
 
     def set_alias(self, alias: str, number: int | None) -> None:
         if number is None:

@@ -42,6 +42,11 @@ class Attempt:
     draft: Reply | None = None
     """That answer, if it was finished and readable. Only the report's baselines look at it."""
 
+    @property
+    def was_tried(self) -> bool:
+        """A router that fails runs no model, but is as much the state's fault."""
+        return self.usage is not None or self.reason == FAILED
+
 
 class Answerer(Protocol):
     async def __call__(self, request: Request, /) -> Attempt: ...

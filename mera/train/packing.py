@@ -64,7 +64,7 @@ def answer_logits(
 ) -> Iterator[tuple[list[Example], torch.Tensor]]:
     """Each row's examples, with the logits that predict their answers' tokens in turn.
 
-    With no `trees`, each example is an ordinary row: the reference, and the way for architectures that can't run a tree.
+    With no `trees`, each example is an ordinary row: the reference, and the way for the other architectures.
     """
     if not trees:
         for example in examples:

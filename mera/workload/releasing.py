@@ -113,6 +113,8 @@ class Releases:
         mirror = Mirror(self._registry, self._workload.store / "mirror.json")
         for alias, number in mirror.requests(self._record.read()).items():
             live, reason = self._record.read(), f"The alias `{alias}` was {'moved' if number else 'removed'}."
+            if alias not in mirror.requests(live):  # A rollback came while the other alias was being judged.
+                continue
             try:
                 if number is None:
                     self._record.swap(live, changes.withdrawal(live, alias), _IN_MLFLOW, reason)
@@ -165,6 +167,8 @@ class Releases:
 
     def _apply(self, version: "Version", live: Live, change: Change, who: str, reason: str, force: bool) -> Outcome:
         evidence = require_fit(self._workload, self._registry, version, live, force=force)
-        if force:
+        reason = reason or ("It was admitted." if version.verdict == "admitted" else "It had been forced before.")
+        live = self._record.swap(live, change, who, reason, evidence)
+        if force:  # Only now, since the tag lets it serve again without force.
             self._registry.tag(version.number, "forced_because", reason)
-        return Outcome(self._record.swap(live, change, who, reason or "It was admitted.", evidence), change.text)
+        return Outcome(live, change.text)

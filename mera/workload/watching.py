@@ -26,18 +26,17 @@ SELECT tape_id, timestamp, route, reason, student_seconds FROM _calls JOIN _link
 WHERE version = $version AND timestamp >= $since AND route <> 'holdout'
 UNION ALL SELECT tape_id, timestamp, 'shadow', reason, student_seconds FROM audited WHERE in_shadow
 """
-# A tape's side was drawn at random. The nth tape on one side is set against the nth on the other.
+# A tape's side was drawn at random. Each of ours is set against the tape just before it, from the same hour.
 _FEEDBACK = """
 WITH tapes AS (
     SELECT tape_id, min(timestamp) AS started,
            bool_or(version IS NOT DISTINCT FROM $version AND route <> 'holdout') AS ours
     FROM _calls JOIN _links USING (id) WHERE route IS NOT NULL GROUP BY tape_id HAVING started >= $since
 ), rated AS (
-    SELECT ours, bool_or(score < $bad)::INT AS bad,
-           row_number() OVER (PARTITION BY ours ORDER BY min(f.timestamp), tape_id) AS n
+    SELECT ours, bool_or(score < $bad)::INT AS bad, row_number() OVER (ORDER BY min(started), tape_id) AS n
     FROM tapes JOIN feedback f USING (tape_id) WHERE score IS NOT NULL GROUP BY tape_id, ours
 )
-SELECT a.bad - b.bad, 1 FROM rated a JOIN rated b USING (n) WHERE a.ours AND NOT b.ours ORDER BY n
+SELECT a.bad - b.bad, 1 FROM rated a JOIN rated b ON b.n = a.n - 1 WHERE a.ours AND NOT b.ours ORDER BY a.n
 """
 
 

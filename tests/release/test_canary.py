@@ -159,7 +159,7 @@ def test_errors_fallbacks_and_latency_count_against_it(start, script, settings, 
 def test_bad_feedback_counts_only_where_the_other_tapes_do_better(start, only_the_canarys):
     live = start(shadow_audits=0, steps=(0.5,), mode="manual")
     live.releases.start_canary("2")
-    for reply in live.send(80):
+    for reply in live.send(200):
         score = int(only_the_canarys and reply.by == "teacher")
         live.gateway.send({"call_id": reply.headers["x-mera-call-id"], "score": score}, "/v1/feedback")
     assert ("more bad feedback" in live.look()) == only_the_canarys

@@ -124,6 +124,38 @@ def test_a_rollback_wins_over_an_alias_and_over_a_promotion_under_way(workload, 
     assert live(workload) == (None,) * 3
 
 
+def test_the_kill_switch_wins_over_a_second_alias_that_was_waiting(workload, monkeypatch):
+    releases, require_fit = Releases(workload), releasing.require_fit
+    releases.promote("1")
+    workload.registry().set_alias("champion", 2)
+    workload.registry().set_alias("canary", 3)
+
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(releasing, "require_fit", require_fit)
+        workload.live.update(lambda now: releasing.changes.rollback(now, to_teacher=True), "on call", "Stop")
+        return {}
+
+    monkeypatch.setattr(releasing, "require_fit", overtaken)
+    releases.sync()
+    assert (live(workload), workload.live.read().halted) == ((None,) * 3, True)
+
+
+def test_an_empty_registry_takes_nothing_out_of_service(workload, monkeypatch):
+    Releases(workload).promote("1")
+    monkeypatch.setenv("MERA_WORKLOAD__NAME", "renamed")
+    Releases(type(workload).open(workload.root)).sync()
+    assert live(workload) == (1, None, None)
+
+
+def test_the_previous_version_can_be_barred_even_if_the_history_cannot_be_written(workload):
+    for version in "12":
+        Releases(workload).promote(version)
+    (workload.store / "history.jsonl").unlink()
+    (workload.store / "history.jsonl").mkdir()
+    assert Releases(workload).rollback("It stands in, and is wrong", version=1).changed
+    assert live(workload) == (2, None, None)
+
+
 def test_a_crash_between_two_alias_writes_is_repaired_and_is_no_request(workload, monkeypatch):
     Releases(workload).promote("1")
     set_alias = Registry.set_alias
