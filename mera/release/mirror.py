@@ -42,7 +42,7 @@ class Mirror:
             serving = filter(None, (live.champion, live.canary.released if live.canary else None, live.previous))
             if not self._made or any(one.version not in numbers.get(one.content_hash, ()) for one in serving):
                 return
-            self._written, live = _Written(), live.model_copy(update={"rolled_back": ()})
+            self._written = _Written(stages={gone.version: "rolled_back" for gone in live.rolled_back})  # Not there.
         wanted, stages = live.aliases, dict.fromkeys(self._written.stages, "archived") | _stages(live)
         whole = _Written(revision=live.revision, aliases={alias: (n,) for alias, n in wanted.items()}, stages=stages)
         whole = whole.model_copy(update={"model_made": self._made})
