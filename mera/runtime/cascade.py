@@ -41,6 +41,8 @@ class Attempt:
     """On the model's answer, whether or not it was served."""
     draft: Reply | None = None
     """That answer, if it was finished and readable. Only the report's baselines look at it."""
+    experience: str | None = None
+    """The id of the one that answered. `by` is then "skill"."""
 
     @property
     def was_tried(self) -> bool:
@@ -60,6 +62,16 @@ async def run_cascade(answerers: Sequence[Answerer], request: Request) -> list[A
         if attempts[-1].reply is not None:
             break
     return attempts
+
+
+class Cascade:
+    """All that a state tries before the teacher, lowest level first. It gives the last attempt."""
+
+    def __init__(self, state: State, model: Model) -> None:
+        self._answerers: list[Answerer] = [Student(state, model)]
+
+    async def __call__(self, request: Request, /) -> Attempt:
+        return (await run_cascade(self._answerers, request))[-1]
 
 
 class Student:
