@@ -11,12 +11,13 @@ from mera.core.slices import Slice
 from mera.core.stored import Record
 from mera.core.verdict import PASS, Check, Grade, Verdict
 from mera.models.teacher import Teacher
-from mera.verify.agreement import agreement
+from mera.verify.agreement import agreement, is_free_text
 from mera.verify.judge import Judge
 from mera.verify.judge_trial import pin_judge
 from mera.verify.numbers import Numbers
 from mera.verify.plugins import Plugin, PluginError, pin_plugin
 from mera.verify.python_code import PythonCode
+from mera.verify.safety import SafetyRule, safety_check
 from mera.verify.schema import schema_check
 from mera.verify.settings import VerifySettings as VerifySettings
 from mera.verify.sql import Sql, is_sql
@@ -35,9 +36,17 @@ class Verifiers(Record, frozen=True):
     sql: Sql | None = None
     numbers: Numbers | None = None
     judge: Judge | None = None
+    rules: tuple[SafetyRule, ...] = ()
 
     @classmethod
-    def pin(cls, settings: VerifySettings, root: Path = Path(), teacher: Teacher | None = None) -> "Verifiers":
+    def pin(
+        cls,
+        settings: VerifySettings,
+        root: Path = Path(),
+        teacher: Teacher | None = None,
+        *,
+        rules: Sequence[SafetyRule] = (),
+    ) -> "Verifiers":
         """Files are named from `root`. The judge comes last, since measuring it through `teacher` costs money."""
         return cls(
             checks=tuple(pin_plugin(name, ("request", "reply")) for name in settings.checks),
@@ -45,6 +54,7 @@ class Verifiers(Record, frozen=True):
             python=PythonCode.pin(settings, root),
             sql=Sql.pin(settings, root),
             numbers=Numbers.pin(settings),
+            rules=tuple(rules),
             judge=pin_judge(settings, root, teacher),
         )
 
@@ -61,6 +71,7 @@ class Verifiers(Record, frozen=True):
 
     def check(self) -> Check:
         checks: list[Check] = [schema_check]
+        checks += [safety_check(self.rules)] if self.rules else []
         checks += [self.python.check()] if self.python else []
         checks += [self.sql.open().check] if self.sql else []
         checks += [plugin.load() for plugin in self.checks]
@@ -111,6 +122,12 @@ class Verifiers(Record, frozen=True):
             return [(slice, verify(slice)) for slice in slices]
         with ThreadPoolExecutor(CORES) as pool:
             return list(zip(slices, pool.map(verify, slices), strict=True))
+
+
+def grade_reply(grade: Grade, request: Request, reply: Reply, key: Reply) -> Verdict:
+    """Free text that nothing can grade still passes where it is the key's, word for word, as a template's may be."""
+    verdict = grade(request, reply, key)
+    return PASS if verdict.outcome == "unjudged" and is_free_text(key) and reply == key else verdict
 
 
 def grade_slice(grade: Grade, slice: Slice, reply: Reply) -> Verdict:

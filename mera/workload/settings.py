@@ -24,6 +24,7 @@ from mera.traces.privacy.redaction import PrivacySettings
 from mera.traces.settings import IngestSettings
 from mera.train.grpo_settings import GrpoSettings
 from mera.train.settings import TrainSettings, TuneSettings
+from mera.verify.safety import SafetyRule, SafetySettings
 from mera.verify.verifiers import VerifySettings
 from mera.workload.schedule import ScheduleSettings
 
@@ -66,6 +67,7 @@ class Settings(Record, frozen=True):
     cycles: CycleSettings = CycleSettings()
     routing: RoutingSettings = RoutingSettings()
     verify: VerifySettings = VerifySettings()
+    safety: SafetySettings = SafetySettings()
     gate: GateSettings = GateSettings()
     release: ReleaseSettings = ReleaseSettings()
     schedule: ScheduleSettings = ScheduleSettings()
@@ -111,6 +113,8 @@ def load_settings(path: Path, environment: Mapping[str, str]) -> Settings:
 
 
 def _from_text(text: str, field: FieldInfo | None) -> Any:
+    if field is SafetySettings.model_fields["rules"]:  # Only JSON will do, and an empty variable must not drop them.
+        return text if (rules := parse_container(text)) is None else rules
     if field and get_origin(field.annotation) is tuple:
         listed = parse_container(text)
         return [item.strip() for item in text.split(",") if item.strip()] if listed is None else listed
@@ -119,6 +123,8 @@ def _from_text(text: str, field: FieldInfo | None) -> Any:
 
 def _explain(problem: Any, fields: Mapping[str, FieldInfo], origins: Mapping[str, str], path: Path) -> str:
     name, value = ".".join(map(str, problem["loc"][:2])), problem["input"]
+    if name == "safety.rules":
+        return f"{origins.get(name, path)}: {_explain_rule(problem)}. See docs/safety.md."
     if problem["type"] != "extra_forbidden":
         rule = "must be a list" if problem["type"] == "tuple_type" else problem["msg"].replace("Input", "it", 1)
         return f"{origins.get(name, path)}: {name} is {value!r}, but {rule}. See docs/settings.md."
@@ -128,6 +134,21 @@ def _explain(problem: Any, fields: Mapping[str, FieldInfo], origins: Mapping[str
     close = same_key if same_key and "." not in name else _closest(name, same_key, fields)
     step = f"Did you mean {' or '.join(close)}?" if close else "Remove it; docs/settings.md lists the settings."
     return f"{origins.get(name, path)}: unknown setting {name}. {step}"
+
+
+def _explain_rule(problem: Any) -> str:
+    number, *keys = problem["loc"][2:] or (None,)
+    cause = problem["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+    if number is None:
+        return f"safety.rules is refused: {'it must be a list of tables' if problem['type'] == 'tuple_type' else cause}"
+    place, key = f"safety rule {number + 1}", ".".join(map(str, keys))
+    if problem["type"] == "missing":
+        return f"{place} has no {key}"
+    if problem["type"] == "extra_forbidden":
+        return f"{place} has the unknown key {key}. A rule has {', '.join(SafetyRule.model_fields)}"
+    if not key:
+        return f"{place} is {problem['input']!r:.80}, but it must be a table"
+    return f"in {place}, {key} is {problem['input']!r:.80}, but {cause}"
 
 
 def _closest(name: str, same_key: list[str], fields: Mapping[str, FieldInfo]) -> list[str]:
