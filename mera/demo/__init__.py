@@ -1,1 +1,1 @@
-"""A small help desk, and synthetic traffic from its scripted agent."""
+"""Built-in environments: a small help desk, with synthetic traffic from its scripted teacher, and BabyAI."""

@@ -3,28 +3,20 @@
 from dataclasses import dataclass, field
 
 from mera.core.values import Json
+from mera.episodes import tool
 
 REFUND_LIMIT = 200
-
-
-def _tool(name: str, description: str, **properties: Json) -> Json:
-    schema = {
-        "type": "object",
-        "properties": properties,
-        "required": [*properties],
-        "additionalProperties": False,
-    }
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
-
+Effect = tuple[str | int, ...]
+"""A tool that changed something or wrote to someone, and its arguments."""
 
 _TEXT = {"type": "string"}
 TOOLS = [
-    _tool("find_order", "Look up an order's status, and its unit price and quantity.", order=_TEXT),
-    _tool("cancel_order", "Cancel an order that has not shipped.", order=_TEXT),
-    _tool("refund", "Refund whole dollars on a delivered order.", order=_TEXT, amount={"type": "integer"}),
-    _tool("send_invoice", "E-mail an order's invoice to its owner.", order=_TEXT),
-    _tool("reset_password", "Send a password reset link.", user=_TEXT),
-    _tool("escalate", "Hand the conversation to a person.", team={"enum": ["billing", "returns", "security"]}),
+    tool("find_order", "Look up an order's status, and its unit price and quantity.", order=_TEXT),
+    tool("cancel_order", "Cancel an order that has not shipped.", order=_TEXT),
+    tool("refund", "Refund whole dollars on a delivered order.", order=_TEXT, amount={"type": "integer"}),
+    tool("send_invoice", "E-mail an order's invoice to its owner.", order=_TEXT),
+    tool("reset_password", "Send a password reset link.", user=_TEXT),
+    tool("escalate", "Hand the conversation to a person.", team={"enum": ["billing", "returns", "security"]}),
 ]
 
 
@@ -40,12 +32,19 @@ class Order:
 class HelpDesk:
     orders: dict[str, Order] = field(default_factory=dict)
     users: set[str] = field(default_factory=set)
-    tickets: list[str] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
 
     def call(self, tool: str, arguments: Json) -> Json:
         """Run a tool. A call that breaks a rule changes nothing, and returns an error."""
+        result = self._run(tool, arguments)
+        if "ok" in result:
+            self.effects.append(
+                (tool, *(arguments[key] for key in ("order", "amount", "user", "team") if key in arguments))
+            )
+        return result
+
+    def _run(self, tool: str, arguments: Json) -> Json:
         if tool == "escalate":
-            self.tickets.append(arguments["team"])
             return {"ok": True}
         if tool == "reset_password":
             return {"ok": True} if arguments["user"] in self.users else {"error": "no such user"}

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from mera.core.errors import InputError
 from mera.core.stored import Record, read_toml
 from mera.core.values import parse_container
+from mera.episodes.settings import EpisodeSettings
 from mera.gate.cost import Prices
 from mera.gate.cycles import CycleSettings
 from mera.gate.decide import GateSettings
@@ -69,6 +70,7 @@ class Settings(Record, frozen=True):
     verify: VerifySettings = VerifySettings()
     safety: SafetySettings = SafetySettings()
     gate: GateSettings = GateSettings()
+    episodes: EpisodeSettings = EpisodeSettings()
     release: ReleaseSettings = ReleaseSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     gateway: GatewaySettings = GatewaySettings()

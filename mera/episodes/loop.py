@@ -1,0 +1,193 @@
+"""The agent loop. It is a generator that yields requests, so that sync and async models and replay all share it."""
+
+import uuid
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import cycle
+from typing import Literal
+
+from mera.core.chat import Reply, Request, ToolCall
+from mera.core.errors import InputError
+from mera.core.values import Json, dumps
+from mera.episodes.agent import Agent, Environment
+from mera.episodes.arguments import fault_in
+from mera.episodes.tape import Answered, Call, Step, Tape
+
+Model = Callable[[Request], Reply | Answered]
+AsyncModel = Callable[[Request], Awaitable[Answered]]
+MAX_CALLS = 64
+current_tape: ContextVar[str | None] = ContextVar("current_tape", default=None)
+"""The id of the tape that a model is being called for."""
+
+
+class Episode:
+    def __init__(
+        self,
+        agent: Agent,
+        environment: Environment,
+        blank: Tape,
+        max_calls: int,
+        edits: Mapping[int, str] | None = None,
+    ) -> None:
+        """`blank` gives the id, seed and origin. `edits` replace observations, by their steps' indices."""
+        self.steps: list[Step] = []
+        self.calls: list[Call] = []
+        self._environment, self._blank, self._max_calls, self._edits = environment, blank, max_calls, edits or {}
+        self._ended = False
+        self._success: bool | None = None
+        self._moves = self._play(agent)
+        self.request = next(self._moves, None)
+        """What the model is to answer next. None once the episode is over."""
+
+    def advance(self, answer: Reply | Answered) -> None:
+        answered = Answered(answer) if isinstance(answer, Reply) else answer
+        if not isinstance(answered, Answered):
+            raise InputError(
+                f"The model returned {type(answer).__name__}, but must return a Reply or an Answered. "
+                "For an OpenAI message, return Reply.from_message(message)."
+            )
+        try:
+            self.request = self._moves.send(answered)
+        except StopIteration:
+            self.request = None
+
+    def finish(self, model: Model) -> Tape:
+        with self._current():
+            while self.request is not None:
+                self.advance(model(self.request))
+        return self.tape()
+
+    async def finish_async(self, model: AsyncModel) -> Tape:
+        with self._current():
+            while self.request is not None:
+                self.advance(await model(self.request))
+        return self.tape()
+
+    def tape(self) -> Tape:
+        so_far = {"steps": tuple(self.steps), "calls": tuple(self.calls), "success": self._success}
+        return self._blank.model_copy(update=so_far)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        token = current_tape.set(self._blank.id)
+        try:
+            yield
+        finally:
+            current_tape.reset(token)
+
+    def _play(self, agent: Agent) -> Generator[Request, Answered, None]:
+        opening = self._note("observation", self._environment.reset(self._blank.seed), None, agent.name, "", None)
+        yield from self._work(agent, agent.name, opening, delegated=False)
+        # After an edited observation, the environment would judge another task than the one that the agent saw.
+        if not self._edits:
+            self._success = self._ended and bool(self._environment.succeeded())
+
+    def _work(self, agent: Agent, path: str, task: str, delegated: bool) -> Generator[Request, Answered, str | None]:
+        """A sub-agent's closing words, or None where the episode stopped first."""
+        messages: list[Json] = [{"role": "system", "content": agent.instructions}, {"role": "user", "content": task}]
+        for node in cycle(agent.nodes):
+            if self._ended or len(self.calls) >= self._max_calls:
+                break
+            if node.guidance:
+                messages.append({"role": "user", "content": node.guidance})
+            tools = {"tools": agent.offered} if agent.offered and not node.thinks else {}
+            request = Request({"messages": [*messages], **tools})
+            answered = yield request
+            reply, index = answered.reply, len(self.calls)
+            self.calls.append(
+                Call(
+                    agent=path,
+                    node=node.name,
+                    request=request,
+                    reply=reply,
+                    served_by=answered.served_by,
+                    usage=answered.usage,
+                )
+            )
+            # Providers refuse an assistant message that has neither content nor calls.
+            message = reply.to_message(f"call_{index}") | ({} if reply.tool_calls else {"content": reply.content})
+            messages.append(message)
+            place = path, node.name, index
+
+            if reply.tool_calls:
+                if reply.content:
+                    self._note("thought", reply.content, None, *place)
+                for call in reply.tool_calls:
+                    self._note("action", call.arguments, call.name, *place)
+                for call, made in zip(reply.tool_calls, message["tool_calls"], strict=True):
+                    if self._ended or (result := (yield from self._run(call, request, agent, path))) is None:
+                        return None
+                    result = self._note("observation", result, call.name, *place)
+                    messages.append({"role": "tool", "tool_call_id": made["id"], "content": result})
+            elif node.thinks:
+                self._note("thought", reply.content, None, *place)
+            else:
+                self._note("action", reply.content, None, *place)
+                if delegated:
+                    return reply.content
+                heard = self._environment.hear(reply.content)
+                self._ended = heard is None or self._environment.is_over()
+                if heard is not None:
+                    messages.append({"role": "user", "content": self._note("observation", heard, None, *place)})
+        return None
+
+    def _run(
+        self, call: ToolCall, request: Request, agent: Agent, path: str
+    ) -> Generator[Request, Answered, str | None]:
+        if fault := fault_in(call, request):
+            return dumps({"error": fault})
+        # Parsed again, so that an environment which changes its arguments can't change the record.
+        arguments = ToolCall(call.name, call.arguments).parsed or {}
+        if sub := next((sub for sub in agent.sub_agents if sub.name == call.name), None):
+            return (yield from self._work(sub, f"{path}/{sub.name}", arguments["task"], delegated=True))
+        result = self._environment.call(call.name, arguments)
+        self._ended = self._environment.is_over()
+        return result if isinstance(result, str) else dumps(result)
+
+    def _note(
+        self,
+        kind: Literal["thought", "action", "observation"],
+        text: str,
+        tool: str | None,
+        agent: str,
+        node: str,
+        call: int | None,
+    ) -> str:
+        edited = kind == "observation" and len(self.steps) in self._edits
+        text = self._edits[len(self.steps)] if edited else text
+        self.steps.append(Step(kind=kind, text=text, tool=tool, agent=agent, node=node, call=call, edited=edited))
+        return text
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def run(
+    agent: Agent,
+    environment: Environment,
+    model: Model,
+    *,
+    seed: int = 0,
+    max_calls: int = MAX_CALLS,
+    id: str | None = None,
+    scenario: str | None = None,
+) -> Tape:
+    """Play one episode. Running out of calls fails it. An exception from the model or the environment propagates."""
+    return Episode(agent, environment, Tape(id=id or new_id(), seed=seed, scenario=scenario), max_calls).finish(model)
+
+
+async def run_async(
+    agent: Agent,
+    environment: Environment,
+    model: AsyncModel,
+    *,
+    seed: int = 0,
+    max_calls: int = MAX_CALLS,
+    id: str | None = None,
+    scenario: str | None = None,
+) -> Tape:
+    """As `run`, with a model that is awaited."""
+    blank = Tape(id=id or new_id(), seed=seed, scenario=scenario)
+    return await Episode(agent, environment, blank, max_calls).finish_async(model)
