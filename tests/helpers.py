@@ -10,7 +10,9 @@ from mera.models.protocol import Completion
 from mera.models.student import BaseModelRef, Limits
 from mera.runtime.state import State
 from mera.skills.book import SkillSettings
+from mera.skills.experiences import ExperienceSettings
 from mera.skills.mining import build_skillbook
+from mera.skills.vetting import mine
 from mera.traces.dataset import load_dataset
 from mera.traces.ingest import ingest
 from mera.traces.lake import Lake
@@ -100,6 +102,18 @@ def state_of(data, verifiers=Verifiers(), **fields):  # noqa: B008
         "verifiers": verifiers,
     }
     return State(**defaults | fields)
+
+
+def mined(data, verifiers=Verifiers(), imported=None, disabled=(), **settings):  # noqa: B008
+    train, calibrate = (verifiers.verify_recorded(data.splits[split]) for split in ("train", "calibrate"))
+    return mine(train, calibrate, data, ExperienceSettings(**settings), 0.005, imported, disabled)
+
+
+def experienced(state, data, **options):
+    """The state, with the experiences and guards that a cycle would mine."""
+    found, book = mined(data, state.verifiers, **options), state.skillbook
+    skills = {id: found.added_to(skill) for id, skill in book.skills.items()}
+    return state.model_copy(update={"skillbook": book.with_skills(skills)})
 
 
 class ScriptedModel:

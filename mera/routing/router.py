@@ -90,6 +90,8 @@ class OperatingPoint(Record, frozen=True):
     """Below this the student is not tried."""
     min_confidence: float | None = None
     """Below this log-probability its answer is dropped."""
+    student: bool = True
+    """False: only experiences answer."""
 
     def trusts(self, confidence: float) -> bool:
         return math.isfinite(confidence) and (self.min_confidence is None or confidence >= self.min_confidence)

@@ -10,14 +10,18 @@ from typing import Protocol
 from mera.core.chat import Reply, Request
 from mera.core.errors import brief
 from mera.core.slices import Usage
-from mera.core.values import Json
+from mera.core.values import Json, dumps
+from mera.core.verdict import Check, Verdict
 from mera.models.answers import read_answer
 from mera.models.protocol import Chat, Completion, Model, PromptTooLongError
 from mera.models.support import unsupported
+from mera.models.teacher_protocol import limit_of
 from mera.routing.embedder import load_embedder
 from mera.routing.router import OperatingPoint, features, latest_text
 from mera.runtime.state import State
 from mera.skills.book import Skill
+from mera.skills.experiences import Situation, replay
+from mera.skills.guards import check_guards
 from mera.verify.agreement import is_free_text
 from mera.verify.grounding import check_grounding
 
@@ -68,10 +72,43 @@ class Cascade:
     """All that a state tries before the teacher, lowest level first. It gives the last attempt."""
 
     def __init__(self, state: State, model: Model) -> None:
-        self._answerers: list[Answerer] = [Student(state, model)]
+        self._answerers: list[Answerer] = [Experiences(state), Student(state, model)]
 
     async def __call__(self, request: Request, /) -> Attempt:
         return (await run_cascade(self._answerers, request))[-1]
+
+
+class Experiences:
+    """Answers with no model, where an experience applies and its action passes every check."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._check = state.verifiers.check() if state.skillbook.can_replay and state.point else None
+
+    async def __call__(self, request: Request, /) -> Attempt:
+        skill = self._state.skillbook.skill_for(request) if self._check and not unsupported(request) else None
+        found = replay(skill.experiences, Situation.of(request)) if skill and skill.experiences else None
+        if not (self._check and skill and found):
+            return Attempt("skill", reason="no experience")
+        (first, *_), reply = found
+        limit = limit_of(request.body)
+        # With no tokenizer here, a character counts as a token.
+        if limit and len(dumps(reply.to_message())) > limit:
+            return Attempt("skill", reason="answer too long")
+        checking = partial(_check_action, skill, self._check, request, reply)
+        verdict = await asyncio.to_thread(checking) if self._state.verifiers.slow else checking()
+        if verdict.outcome != "pass":
+            return Attempt("skill", reason=f"check failed: {verdict.reason}")
+        verdicts = {"checks": "pass", "experience": first.id}
+        return Attempt("skill", reply, "", None, skill.signature.id, 0.0, verdicts, experience=first.id)
+
+
+def _check_action(skill: Skill, check: Check, request: Request, reply: Reply) -> Verdict:
+    """What bounds experiences and the student alike. The user's own rules come first, so a reason names them."""
+    verdict = check(request, reply)
+    if verdict.outcome == "pass" and skill.guards is not None:
+        verdict = check_guards(skill.guards, request, reply)
+    return verdict
 
 
 class Student:
@@ -93,7 +130,7 @@ class Student:
         if needs := unsupported(request):
             return Attempt("student", reason=f"uses {needs}", signature=signature)
         try:
-            if point is None or not await self._routed_here(request, signature, point):
+            if point is None or not point.student or not await self._routed_here(request, signature, point):
                 return Attempt("student", reason="routed to the teacher", signature=signature)
         except Exception as error:
             logger.error("The router failed: %s: %s", type(error).__name__, brief(error))
@@ -132,8 +169,8 @@ class Student:
         self, request: Request, skill: Skill, chat: Chat, completion: Completion, reply: Reply | None
     ) -> Reply | str:
         """The reply, or why it may not be served."""
-        limit = request.body.get("max_completion_tokens") or request.body.get("max_tokens")
-        if not completion.finished or (isinstance(limit, int) and completion.output_tokens - 1 > limit):
+        limit = limit_of(request.body)
+        if not completion.finished or (limit and completion.output_tokens - 1 > limit):
             return "answer too long"
         if reply is None:
             return "answer unreadable"
@@ -143,5 +180,5 @@ class Student:
         if verdict.outcome == "pass":
             verdict = self._state.skillbook.check_stand_ins(skill, chat, reply)
         if verdict.outcome == "pass":
-            verdict = self._check(request, reply)
+            verdict = _check_action(skill, self._check, request, reply)
         return reply if verdict.outcome == "pass" else f"check failed: {verdict.reason}"

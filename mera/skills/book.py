@@ -11,6 +11,8 @@ from mera.core.stored import Record
 from mera.core.verdict import Verdict
 from mera.models.protocol import Chat
 from mera.models.render import render
+from mera.skills.experiences import Experience, plan_for
+from mera.skills.guards import ToolGuard
 from mera.traces.privacy.finding import Kind
 from mera.traces.signatures import Matcher, Signature
 from mera.verify.stand_ins import check_stand_ins
@@ -43,6 +45,9 @@ class Skill(Record, frozen=True):
     """Fields that must be copied from the conversation."""
     free_text: bool = False
     """Whether some grade can judge this signature's free text. If not, the student may not serve any."""
+    experiences: tuple[Experience, ...] = ()
+    guards: dict[str, ToolGuard] | None = None
+    """By tool. None where none were learned, and so none apply."""
 
     @property
     def lines(self) -> list[Line]:
@@ -66,7 +71,8 @@ class Skill(Record, frozen=True):
     @property
     def bare(self) -> "Skill":
         """With only its name and the answer's format."""
-        return self.with_lines([]).model_copy(update={"pinned": ()})
+        low = tuple(experience for experience in self.experiences if experience.action)
+        return self.with_lines([]).model_copy(update={"pinned": (), "experiences": low})
 
     def fits(self, settings: SkillSettings, count_tokens: Callable[[str], int]) -> bool:
         return (
@@ -93,7 +99,17 @@ class SkillBook(Record, frozen=True):
         if match is None:
             return None
         skill = self.skills[match.signature]
-        return skill, render(request, skill.text, match.values)
+        plan = plan_for(skill.experiences, request)
+        return skill, render(request, f"{skill.text}\n{plan}" if plan else skill.text, match.values)
+
+    def skill_for(self, request: Request) -> Skill | None:
+        match = self._matcher.match(request)
+        return self.skills[match.signature] if match else None
+
+    @cached_property
+    def can_replay(self) -> bool:
+        """Whether any call can be answered with no model."""
+        return any(experience.action for skill in self.skills.values() for experience in skill.experiences)
 
     def with_skills(self, skills: dict[str, Skill]) -> "SkillBook":
         return SkillBook(skills=skills, redacted=self.redacted)

@@ -16,6 +16,7 @@ from mera.skills.book import Line, Skill, SkillBook, SkillSettings
 from mera.traces.dataset import Dataset
 from mera.verify.agreement import is_free_text, shape_of
 from mera.verify.grounding import learn_grounded
+from mera.verify.history import Done
 
 _MIN_PITFALL_TAPES = 2
 _PITFALL_CHARS = 80
@@ -124,12 +125,9 @@ def _tool_errors(slice: Slice) -> Iterator[tuple[Reply, str]]:
     for message in slice.request.messages:
         if message["role"] == "assistant":
             reply = Reply.from_message(message)
-        elif message["role"] == "tool" and len(reply.tool_calls) == 1 and (error := _error_in(message)):
+        elif message["role"] == "tool" and len(reply.tool_calls) == 1 and (error := _error(message)):
             yield reply, error
 
 
-def _error_in(message: Json) -> str | None:
-    text = text_of(message)
-    if isinstance(result := parse_container(text), dict):
-        return str(result["error"]) if result.get("error") else None
-    return text if text.lower().startswith("error") else None
+def _error(message: Json) -> str | None:
+    return Done("", {}, parse_container(text_of(message)) or text_of(message)).error

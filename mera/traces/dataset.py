@@ -36,6 +36,7 @@ _FAULTED = """
 CREATE TABLE faulted AS SELECT DISTINCT id FROM places JOIN feedback ON slice_id = id
 WHERE split = 'train' AND list_contains(?::VARCHAR[], name) AND score < ?
 """
+_FAILED_TAPES = "SELECT DISTINCT tape_id FROM feedback WHERE list_contains(?::VARCHAR[], name) AND score < ?"
 _CALLS_PER_DAY = """
 WITH times AS (SELECT epoch(timestamp) / 86400 AS day FROM places WHERE timestamp IS NOT NULL)
 SELECT if(max(day) - min(day) >= 1, (count(*) - 1) / (max(day) - min(day)), NULL)
@@ -65,6 +66,8 @@ class Dataset:
     """Those left out of the report split for repeating a training request, each with the answer given there."""
     calls_per_day: float | None = None
     """Over the last 30 days of dated calls. None where they span less than a day."""
+    failed_tapes: frozenset[str] = frozenset()
+    """Those with a bad score for `success`, or for a name in `train.feedback`."""
 
 
 def load_dataset(
@@ -99,6 +102,7 @@ def load_dataset(
         count = "SELECT count(*) FROM places WHERE split <> 'train' AND list_contains(?::VARCHAR[], signature)"
         ((superseded,),) = db.execute(count, [retired]).fetchall()
         ((calls_per_day,),) = db.sql(_CALLS_PER_DAY).fetchall()
+        failed = db.execute(_FAILED_TAPES, [["success", *feedback], bad_score]).fetchall()
     return Dataset(
         snapshot=snapshot.manifest.id,
         signatures=signatures,
@@ -110,6 +114,7 @@ def load_dataset(
         other_api=other_api,
         repeats=repeats["report"],
         calls_per_day=calls_per_day,
+        failed_tapes=frozenset(id for (id,) in failed),
     )
 
 

@@ -20,6 +20,7 @@ from mera.gate.looks import Ledger
 from mera.gate.price_list import Priced, with_list_prices
 from mera.models.student import default_student
 from mera.release.live import LiveRecord
+from mera.skills.store import Disabled, Imported
 from mera.traces.absorbing import absorb
 from mera.traces.dataset import Dataset, commonest_teacher, load_dataset
 from mera.traces.ingest import Ingested, ingest
@@ -126,6 +127,14 @@ class Workload:
     @property
     def lineage(self) -> Lineage:
         return Lineage(self.store / "lineage")
+
+    @property
+    def disabled(self) -> Disabled:
+        return Disabled(self.store / "experiences" / "disabled.json")
+
+    @property
+    def imported(self) -> Imported:
+        return Imported(self.store / "experiences" / "imported.json")
 
     @property
     def replays(self) -> Path:

@@ -1,0 +1,211 @@
+"""An experience: where a conversation stands, and what came next there. It is data, and replaying it runs no model."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import orjson
+from pydantic import Field, JsonValue, model_validator
+
+from mera.core.chat import Reply, Request, ToolCall
+from mera.core.stored import Record
+from mera.core.values import Json, digest, dumps
+from mera.skills.facts import MAX_CHARS, Bounds, facts_in_text, facts_of, wording
+from mera.verify.history import Done, History
+
+_CLAUSE_END = re.compile(r"[.,!;:]+(?:\s+|$)|(?<=\?)\s+")
+
+
+class ExperienceSettings(Record, frozen=True):
+    enabled: bool = Field(True, description="Mine experiences, and learn the checks on actions, from the train split.")
+    min_tapes: int = Field(5, ge=3, description="That must show an experience, or any fixed text in it.")
+    min_precision: float = Field(0.98, gt=0.5, le=1, description="The share of its replays that must be right.")
+
+
+class Step(Record, frozen=True):
+    tool: str
+    error: str | None = None
+    """The wording of the error that it ended in."""
+
+    @classmethod
+    def of(cls, done: Done) -> "Step":
+        return cls(tool=done.tool, error=None if done.error is None else wording(done.error[:MAX_CHARS]))
+
+    def __str__(self) -> str:
+        return self.tool if self.error is None else f"{self.tool} fails “{self.error}”"
+
+
+class Opening(Record, frozen=True):
+    """The user's latest message, and what led up to it."""
+
+    clauses: tuple[str, ...]
+    asked: str = ""
+    earlier: tuple[Step, ...] = ()
+    is_first: bool = True
+
+
+@dataclass(frozen=True)
+class Situation:
+    history: History
+
+    @classmethod
+    def of(cls, request: Request) -> "Situation | None":
+        history = History.of(request)
+        return cls(history) if history and not history.has_spoken else None
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(map(Step.of, self.history.since))
+
+    @cached_property
+    def clauses(self) -> tuple[str, ...]:
+        too_long = max(len(self.history.said), len(self.history.asked)) > MAX_CHARS
+        return () if too_long else tuple(filter(None, _CLAUSE_END.split(wording(self.history.said))))
+
+    def opening(self, asides: Collection[str]) -> Opening:
+        return self._whole.model_copy(update={"clauses": tuple(c for c in self.clauses if c not in asides)})
+
+    @cached_property
+    def _whole(self) -> Opening:
+        history = self.history
+        asked, earlier = wording(history.asked[:MAX_CHARS]), tuple(map(Step.of, history.earlier))
+        return Opening(clauses=self.clauses, asked=asked, earlier=earlier, is_first=history.is_opening)
+
+    @cached_property
+    def facts(self) -> Json:
+        history = self.history
+        return facts_in_text("request", history.said) | facts_in_text("asked", history.asked) | facts_of(history.done)
+
+
+def spelled(value: Any) -> str:
+    return value if isinstance(value, str) else orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+
+
+class Binding(Record, frozen=True):
+    """Where a value comes from. The tapes did not tell these places apart, so all must agree."""
+
+    sources: tuple[str, ...] = ()
+    constant: tuple[JsonValue] | None = None
+    is_text: bool = True
+
+    def value(self, facts: Json) -> Any:
+        """Raises LookupError or ValueError where there is any doubt."""
+        (text,) = {spelled(value) for value in (*(self.constant or ()), *(facts[name] for name in self.sources))}
+        return text if self.is_text else orjson.loads(text)
+
+    def __str__(self) -> str:
+        return dumps(self.constant[0]) if self.constant else f"{{{''.join(self.sources[:1])}}}"
+
+
+class BoundCall(Record, frozen=True):
+    tool: str
+    arguments: dict[str, Binding]
+
+
+class Action(Record, frozen=True):
+    """Tool calls, or else words with a value between each two parts."""
+
+    calls: tuple[BoundCall, ...] = ()
+    parts: tuple[str, ...] = ("",)
+    values: tuple[Binding, ...] = ()
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if len(self.parts) != len(self.values) + 1 or bool(self.calls) == bool(self.values or self.parts[0]):
+            raise ValueError("an action has calls, or else parts with a value between each two")
+        return self
+
+    @property
+    def bindings(self) -> list[Binding]:
+        return [*self.values, *(binding for call in self.calls for binding in call.arguments.values())]
+
+    def reply(self, facts: Json) -> Reply | None:
+        try:
+            calls = [(c.tool, {key: b.value(facts) for key, b in c.arguments.items()}) for c in self.calls]
+            text = self._joined([spelled(binding.value(facts)) for binding in self.values])
+        except (LookupError, ValueError):
+            return None
+        return Reply(text, tuple(ToolCall(tool, dumps(arguments)) for tool, arguments in calls))
+
+    def _joined(self, values: Sequence[str]) -> str:
+        return "".join(part + value for part, value in zip(self.parts, (*values, ""), strict=True))
+
+    def __str__(self) -> str:
+        calls = (f"{c.tool}({', '.join(f'{key}={b}' for key, b in c.arguments.items())})" for c in self.calls)
+        return ", ".join(calls) or f"say “{self._joined([*map(str, self.values)])}”"
+
+
+class Evidence(Record, frozen=True):
+    support: int = 0
+    """Successful tapes in which the teacher did the same."""
+    success_rate: float = 0
+    """Of the calls that it applies to, those where the teacher did the same and the tape succeeded."""
+    tapes: tuple[str, ...] = ()
+    """The first few of the supporting ones."""
+    imported: bool = False
+
+
+class Experience(Record, frozen=True):
+    opening: Opening | None = None
+    """None: whatever the user said, `steps` are the last that were taken. Otherwise they are all since then."""
+    asides: tuple[str, ...] = ()
+    """Clauses that may come with the opening and change nothing, such as a greeting."""
+    steps: tuple[Step, ...] = ()
+    conditions: dict[str, Bounds] = {}  # noqa: RUF012
+    """By fact: the state that must hold, and the limits on what is copied."""
+    action: Action | None = None
+    """The low level. None where the arguments take a model."""
+    plan: tuple[str, ...] = ()
+    """The high level: the tools that come next."""
+    evidence: Evidence = Evidence()
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not (self.opening.clauses if self.opening else self.steps) or not (self.action or self.plan):
+            raise ValueError("an experience has an opening or steps, and an action or a plan")
+        return self
+
+    @cached_property
+    def id(self) -> str:
+        """It stays the same when another cycle learns other bounds, so that a disabled one stays disabled."""
+        action = self.action
+        doing = [[(c.tool, sorted(c.arguments)) for c in action.calls], action.parts] if action else self.plan[:1]
+        return digest([self.opening and self.opening.model_dump(), [*map(str, self.steps)], doing])[:12]
+
+    def applies(self, situation: Situation) -> bool:
+        if self.opening is None:
+            follows = situation.steps[-len(self.steps) :] == self.steps
+        else:
+            # The first test is only the quick one: a signature may have hundreds of these.
+            follows = self.opening.clauses[0] in situation.clauses and situation.steps == self.steps
+            follows = follows and situation.opening(self.asides) == self.opening
+        return follows and all(
+            name in situation.facts and bounds.allow(situation.facts[name]) for name, bounds in self.conditions.items()
+        )
+
+    @property
+    def prose(self) -> str:
+        return f"Plan: {', then '.join(self.plan)}."
+
+    def __str__(self) -> str:
+        opening = self.opening
+        start = [*map(str, opening.earlier), *([f"ask “{opening.asked}”"] * bool(opening.asked))] if opening else ["…"]
+        said = [f"user “{', '.join(opening.clauses)}”"] if opening else []
+        return " → ".join([*start, *said, *map(str, self.steps)]) + f" ⇒ {self.action or self.prose}"
+
+
+def replay(experiences: Sequence[Experience], situation: Situation | None) -> tuple[list[Experience], Reply] | None:
+    """The low-level ones that apply and their reply, unless one can't be filled in or two differ."""
+    fitting = [e for e in experiences if e.action and e.applies(situation)] if situation else []
+    replies = {e.action.reply(situation.facts) for e in fitting if e.action and situation}
+    return (fitting, reply) if len(replies) == 1 and (reply := replies.pop()) else None
+
+
+def plan_for(experiences: Sequence[Experience], request: Request) -> str:
+    """The high level's prose, or nothing."""
+    high = [experience for experience in experiences if experience.action is None]
+    situation = Situation.of(request) if high else None
+    plans = {experience.prose for experience in high if situation and experience.applies(situation)}
+    return plans.pop() if len(plans) == 1 else ""

@@ -1,0 +1,144 @@
+"""The values in a conversation, by name, and bounds on them that hold nothing of any one person's."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from mera.core.stored import Record
+from mera.core.values import Json, dumps
+from mera.verify.history import Done
+
+MAX_CHARS = 2000
+"""A longer text is matched against no template."""
+_MAX_FACTS, _MAX_DEPTH, _MAX_KINDS = 200, 4, 12
+_WORD = re.compile(r"#?\w(?:[\w@.+/:-]*\w)?")
+_MARKS = re.compile(r"[\d@]")
+_NUMBER = re.compile(r"(0|[1-9][0-9]{0,14})(\.[0-9]{0,5}[1-9])?")
+
+Seen = Sequence[tuple[str, Any]]
+"""Values, each after its tape."""
+
+
+def has_value(text: str) -> bool:
+    """A value is a word with a digit or an `@` in it: an id, an amount, a date or an address."""
+    return _MARKS.search(text) is not None
+
+
+def split_values(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The fixed parts, and the value between each two."""
+    parts, values, start = [], [], 0
+    for word in _WORD.finditer(text):
+        if has_value(word[0]):
+            parts.append(text[start : word.start()])
+            values.append(word[0])
+            start = word.end()
+    return (*parts, text[start:]), tuple(values)
+
+
+def wording(text: str) -> str:
+    """With `{}` for each value, and no regard to case or spacing."""
+    parts = (part.replace("{", "{{") for part in split_values(text)[0])
+    return " ".join("{}".join(parts).casefold().split())
+
+
+def facts_in_text(name: str, text: str) -> Json:
+    values = split_values(text)[1] if len(text) <= MAX_CHARS else ()
+    return {f"{name}[{n}]": _number_or_text(value) for n, value in enumerate(values, 1)}
+
+
+def _number_or_text(word: str) -> Any:
+    return word if not _NUMBER.fullmatch(word) else float(word) if "." in word else int(word)
+
+
+def facts_of(calls: Iterable[Done]) -> Json:
+    """Of each tool's latest call, as `tool.arguments.path` and `tool.result.path`."""
+    facts: Json = {}
+    for tool, done in {done.tool: done for done in calls}.items():
+        facts |= islice(_walk(f"{tool}.arguments", done.arguments), 1, _MAX_FACTS)
+        facts |= islice(_walk(f"{tool}.result", done.result), _MAX_FACTS)
+    return facts
+
+
+def _walk(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    yield name, value
+    if isinstance(value, dict) and depth < _MAX_DEPTH:
+        for key, item in value.items():
+            if not _is_id(key):
+                yield from _walk(f"{name}.{key}", item, depth + 1)
+    elif isinstance(value, list) and len(value) == 1:  # Which of several is meant takes judgement.
+        yield from _walk(f"{name}[]", value[0], depth + 1)
+
+
+def _is_id(key: str) -> bool:
+    """`address1` is a field's name, and `W0032109` is someone's order."""
+    return "@" in key or sum(map(str.isdigit, key)) > 2
+
+
+def kind_of(value: Any) -> str:
+    """What values of one sort share: `shipped`, `order <A9999> not found`, `number`."""
+    if isinstance(value, str):
+        parts, values = split_values(value[:MAX_CHARS])
+        return "".join(part + form for part, form in zip(parts, (*map(_form, values), ""), strict=True))
+    if isinstance(value, dict):
+        return f"with {', '.join(sorted({'<id>' if _is_id(key) else key for key in value}))}"
+    if isinstance(value, list):
+        return f"{len(value) if len(value) < 2 else 'several'} in a list"
+    return "number" if type_of(value) == "number" else dumps(value)
+
+
+def _form(word: str) -> str:
+    if "@" in word:
+        return "<e-mail>"
+    return "<" + re.sub(r"[^\W\d_]+", lambda run: "A" if run[0].isupper() else "a", re.sub(r"\d", "9", word)) + ">"
+
+
+def type_of(value: Any) -> str:
+    return "number" if type(value) in (int, float) else type(value).__name__
+
+
+def common_kinds(seen: Seen, min_tapes: int) -> list[str]:
+    """Those in so many tapes that they are nobody's own, commonest first."""
+    tapes: dict[str, set[str]] = defaultdict(set)
+    for tape, value in seen:
+        tapes[kind_of(value)].add(tape)
+    common = (kind for kind in tapes if len(tapes[kind]) >= min_tapes)
+    return sorted(common, key=lambda kind: (-len(tapes[kind]), kind))[:_MAX_KINDS]
+
+
+class Bounds(Record, frozen=True):
+    types: tuple[str, ...]
+    kinds: tuple[str, ...] | None = None
+    """None where they are too many to list, as with names."""
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def around(cls, seen: Seen, min_tapes: int, cover: float) -> "Bounds":
+        """Kinds are listed where the common ones make up the share `cover` of the values."""
+        kinds = common_kinds(seen, min_tapes)
+        covered = sum(kind_of(value) in kinds for _, value in seen) >= cover * len(seen)
+        numbers = [value for _, value in seen if type_of(value) == "number"]
+        return cls(
+            types=tuple(sorted({type_of(value) for _, value in seen})),
+            kinds=tuple(sorted(kinds)) if covered else None,
+            low=-_rounded_up(-min(numbers)) if numbers else None,
+            high=_rounded_up(max(numbers)) if numbers else None,
+        )
+
+    def allow(self, value: Any) -> bool:
+        if type_of(value) not in self.types or (self.kinds is not None and kind_of(value) not in self.kinds):
+            return False
+        if type_of(value) != "number":
+            return True
+        return (self.low is None or self.low <= value) and (self.high is None or value <= self.high)
+
+
+def _rounded_up(number: float) -> float:
+    """To one significant digit, since the largest amount is one person's."""
+    if not 1e-100 < abs(number) < 1e100:
+        return float(number)
+    unit = 10.0 ** math.floor(math.log10(abs(number)))
+    return max(float(number), float(f"{math.ceil(number / unit) * unit:.0e}"))
