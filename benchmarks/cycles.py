@@ -4,7 +4,8 @@ import json
 
 from benchmarks.snips import run_on_snips
 
-SETTINGS = {"MERA_TRAIN__MAX_MINUTES": "8", "MERA_ROUTING__MAX_SLICES": "700"}
+# Without experiences, every gain is the learning loop's.
+SETTINGS = {"MERA_TRAIN__MAX_MINUTES": "8", "MERA_ROUTING__MAX_SLICES": "700", "MERA_EXPERIENCES__ENABLED": "false"}
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.running import cycle_figures, free_port, run_mera, serving
 from mera.core.slices import Slice
 from mera.gate.replay import replay
-from mera.runtime.cascade import Student
+from mera.runtime.cascade import Cascade
 from mera.runtime.state import adapter_of, open_state
 from mera.workload.folder import Workload
 
@@ -18,8 +18,9 @@ from mera.workload.folder import Workload
 def differing_routes(folder: Path, content_hash: str) -> int:
     workload = Workload.open(folder)
     slices, state = workload.dataset(workload.snapshot()).splits["report"], open_state(workload.states / content_hash)
-    student = Student(state, state.load_model(adapter_of(workload.states / content_hash)))
-    replayed = ["student" if o.served else "teacher" for o in replay(student, state.verifiers.grade(), slices, "")]
+    cascade = Cascade(state, state.load_model(adapter_of(workload.states / content_hash)))
+    outcomes = replay(cascade, state.verifiers.grade(), slices, "")
+    replayed = ["skill" if o.by_skill else "student" if o.served else "teacher" for o in outcomes]
     upstream, port = free_port(), free_port()
 
     def served_by(slice: Slice) -> str:

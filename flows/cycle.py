@@ -9,6 +9,7 @@ from prefect.states import Completed
 
 from mera.core import progress
 from mera.gate.report import Report
+from mera.tasks.experiences import mine_experiences
 from mera.tasks.gate import replay_gate
 from mera.tasks.grpo import reinforce_adapter
 from mera.tasks.ingest import ingest_paths, ingest_sources, plan_cycle, plan_if_due
@@ -52,7 +53,7 @@ def scheduled_cycle(folder: Path) -> State[None]:
 def _adapt(plan: Plan) -> tuple[int, Report]:
     """In this order the adapter sees the current skills, and the router sees the current student."""
     with plan.underway():
-        course = Course(plan, replay_teacher(plan))
+        course = Course(plan, replay_teacher(plan), mine_experiences(plan))
         while course.next_cycle():
             skillbook = update_skillbook(course)
             search = search_settings(course, skillbook)

@@ -37,6 +37,10 @@ max_slices = 400
 [gate]
 report_slices = 500
 arm_slices = 40
+
+[episodes]
+environment = "help-desk"
+report_count = 100
 """
 
 

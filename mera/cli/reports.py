@@ -9,6 +9,7 @@ from mera.core.values import Json
 
 if TYPE_CHECKING:
     from mera.gate.analysis import Analysis, Policy
+    from mera.gate.episodes import EpisodeScores
     from mera.gate.estimates import Estimate
     from mera.gate.report import Report, Scores
 
@@ -17,12 +18,13 @@ def scores_text(scores: "Scores") -> str:
     own = "" if scores.student_error_rate is None else f", {scores.student_error_rate:.1%} of its own answers"
     reasons = ", ".join(f"{reason} {n / scores.slices:.0%}" for reason, n in list(scores.teacher_reasons.items())[:4])
     rows = {
+        **({"No model answers": f"{scores.no_model_share:.1%} of calls"} if scores.no_model_share else {}),
         "Student answers": f"{scores.student_share:.1%} of calls",
-        "Teacher answers": f"{1 - scores.student_share:.1%}" + (reasons and f" ({reasons})"),
+        "Teacher answers": f"{max(0, 1 - scores.served_share):.1%}" + (reasons and f" ({reasons})"),
         "Cost": f"{scores.cost_ratio:.2f} of the teacher's at token prices, {scores.cost_ratio_1_to_10:.2f} at 1:10",
         "Saving": f"${scores.saving_per_1000_calls:,.2f} per 1,000 calls",
         "Quality": f"{scores.quality:.1%}, against the teacher's {scores.teacher_quality:.1%}",
-        "Student errors": f"{scores.false_accept_rate:.1%} of calls{own}, in {scores.tape_error_rate:.1%} of tapes",
+        "Wrong answers": f"{scores.false_accept_rate:.1%} of calls{own}, in {scores.tape_error_rate:.1%} of tapes",
         "Can't be graded": f"{scores.ungradable_share:.1%} of calls",
     }
     return "\n".join(f"  {name:<16} {value}" for name, value in rows.items())
@@ -39,10 +41,23 @@ def report_text(version: int, report: "Report") -> str:
         days = report.analysis and report.analysis.break_even.days
         when = f"{report.break_even_calls:,} calls" + (f", or {days:,.1f} days" if days else "")
         lines.append(f"  {'Break-even':<16} learning is paid for after {when}")
+    if report.episodes:
+        lines += ["", _episodes_text(report.episodes)]
     if len(report.cycles) > 1:
         lines += ["", _cycles_text(report)]
     notes = (textwrap.fill(note, WIDTH, initial_indent="- ", subsequent_indent="  ") for note in report.notes)
     return "\n".join([*lines, "", *notes])
+
+
+def _episodes_text(scores: "EpisodeScores") -> str:
+    own, teachers = scores.cost_per_completed_task, scores.teacher_cost_per_completed_task
+    rows = {
+        "Tasks completed": f"{scores.success:.1%}, against the teacher's {scores.teacher_success:.1%}",
+        "Calls answered": f"{scores.no_model_share:.1%} by no model, {scores.student_share:.1%} by the student",
+        **({"Cost of each": f"${own:.5f}, against ${teachers:.5f}"} if own is not None and teachers else {}),
+        **({"Seeds lost": ", ".join(map(str, scores.lost_seeds[:5]))} if scores.lost_seeds else {}),
+    }
+    return "\n".join([f"On {scores.episodes:,} fresh episodes:", *(f"  {k:<16} {value}" for k, value in rows.items())])
 
 
 def evidence_text(report: "Report") -> str:
@@ -50,6 +65,7 @@ def evidence_text(report: "Report") -> str:
     shown = [*tests[:-2][:: max(1, len(tests) // 6)], *tests[-2:]]
     points = [
         {
+            **({"no model": f"{test.no_model_share:.1%}"} if tests[0].no_model_share else {}),
             "student share": f"{test.student_share:.1%}",
             "drop": f"{test.drop:.2%}",
             "at most": f"{test.drop_limit:.2%}",
@@ -61,7 +77,20 @@ def evidence_text(report: "Report") -> str:
     heading = (
         f"The gate tested {len(tests)} points on {gate.slices:,} slices (look {gate.look}, level {gate.alpha:.2g})."
     )
-    return "\n\n".join([f"{heading}\n{table_text(points)}" if points else heading, _signatures_text(report)])
+    episodes = [
+        {
+            "no model": f"{test.scores.no_model_share:.1%}",
+            "student share": f"{test.scores.student_share:.1%}",
+            "success": f"{test.scores.success:.1%}",
+            "drop": f"{test.scores.success_drop:.2%}",
+            "at most": f"{test.scores.drop_limit:.2%}",
+            "result": "passed" if test.passed else "failed",
+            "a seed lost": next(iter(test.scores.lost_seeds), ""),
+        }
+        for test in gate.episodes
+    ]
+    played = _titled("Then, on whole episodes paired with the teacher's:", episodes)
+    return "\n\n".join(filter(None, [_titled(heading, points) or heading, played, _signatures_text(report)]))
 
 
 def analysis_text(report: "Report") -> str:
@@ -106,7 +135,7 @@ def _policy_cells(policy: "Policy") -> Json:
         "calls": policy.slices,
         "quality": _percent(policy.quality),
         "cost at 1:10": f"{cost.value:.2f} ({cost.low:.2f} to {cost.high:.2f})",
-        "student": f"{policy.student_share.value:.1%}",
+        "served": f"{policy.student_share.value + (policy.no_model_share.value if policy.no_model_share else 0):.1%}",
         "false accepts": _percent(policy.false_accept_rate),
     }
 

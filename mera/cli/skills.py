@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from mera.cli.experiences import COMMANDS
 from mera.cli.session import Session, command
 from mera.core.values import Json
 
@@ -56,26 +57,24 @@ def diff(session: Session, old: str, new: str | None) -> None:
     session.show({"old": old_number, "new": new_number, "skills": changed}, text)
 
 
-skills = click.Group("skills", [show, diff], help="Inspect the SkillBook.")
+skills = click.Group(
+    "skills", [show, diff, *COMMANDS.values()], help="Inspect the SkillBook, and manage its experiences."
+)
 
 
 def _open(workload: "Workload", version: str | None) -> "tuple[int, dict[str, Skill], Report]":
-    from mera.gate.report import Report
-    from mera.runtime.state import open_state
-
-    registry = workload.registry()
-    found = registry.version(version)
-    folder, report = workload.states / found.content_hash, workload.report_path(found.report_id)
-    registry.fetch(found, folder, report)
-    return found.number, open_state(folder).skillbook.skills, Report.load(report)
+    number, state, report = workload.open_version(version)
+    return number, state.skillbook.skills, report
 
 
 def _pieces(skill: "Skill | None") -> list[str]:
-    return skill.pieces if skill else []
+    return [*skill.pieces, *sorted(f"Experience {e.id}: {e}" for e in skill.experiences)] if skill else []
 
 
 def _skill_text(shown: Json) -> str:
     lines = [f"{shown['signature']}:", textwrap.indent(shown["text"], "  ")]
+    if shown["experiences"]:
+        lines += ["", f"  {len(shown['experiences']):,} experiences; `mera skills list` shows them."]
     if shown["changes"]:
         lines += ["", "  Measured, as the fall in the loss of a held-out answer:"]
     for change in shown["changes"]:

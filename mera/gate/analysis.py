@@ -27,6 +27,7 @@ class Policy(Record, frozen=True):
     cost_ratio_1_to_10: Estimate
     student_share: Estimate
     false_accept_rate: Estimate
+    no_model_share: Estimate | None = None
 
     @classmethod
     def of(cls, outcomes: Sequence[Outcome]) -> "Policy":
@@ -35,7 +36,8 @@ class Policy(Record, frozen=True):
             quality=rate(outcomes, lambda o: o.right),
             drop=difference(outcomes, [o.teacher_right for o in outcomes], [o.right for o in outcomes]),
             cost_ratio_1_to_10=cost_1_to_10(outcomes),
-            student_share=rate(outcomes, lambda o: o.served),
+            student_share=rate(outcomes, lambda o: o.by_student),
+            no_model_share=rate(outcomes, lambda o: o.by_skill),
             false_accept_rate=rate(outcomes, lambda o: o.false_accept),
         )
 

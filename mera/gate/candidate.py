@@ -1,6 +1,7 @@
 """A candidate's way through replay: calibration, then the gate and the report split."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,14 +10,17 @@ from mera.core.slices import Slice
 from mera.core.stored import Record
 from mera.gate.cost import ATTEMPT_COST, Prices
 from mera.gate.decide import Decision, GateSettings, decide
-from mera.gate.looks import Look
+from mera.gate.episodes import Arena, EpisodeScores
+from mera.gate.looks import Look, alpha_of
 from mera.gate.remembering import Remembering
 from mera.gate.replay import Grading, Outcome, share
+from mera.gate.whole_tasks import EpisodeTest, confirm
 from mera.models.protocol import Model
 from mera.models.student import BaseModelRef
+from mera.models.teacher import TeacherError
 from mera.routing.calibrate import Routing, Trial, fit_routing
 from mera.routing.router import OperatingPoint
-from mera.runtime.cascade import Attempt, Student
+from mera.runtime.cascade import Attempt, Cascade, Student
 from mera.runtime.state import State, adapter_of, open_state
 
 
@@ -43,7 +47,7 @@ class Contender:
 class Calibration(Record, frozen=True):
     routing: Routing = Routing()
     outcomes: tuple[Outcome, ...] = ()
-    """On the calibrate split, with the student tried on everything."""
+    """On the calibrate split, with the student tried on all that no experience takes."""
 
 
 class Judgement(Record, frozen=True):
@@ -53,6 +57,8 @@ class Judgement(Record, frozen=True):
     report_outcomes: tuple[Outcome, ...]
     open_outcomes: tuple[Outcome, ...] = ()
     """On the report split too, with the student tried on everything and no threshold on its confidence."""
+    episode_tests: tuple[EpisodeTest, ...] = ()
+    episodes: EpisodeScores | None = None
 
 
 def calibrate(
@@ -62,12 +68,12 @@ def calibrate(
     embedder: BaseModelRef | None = None,
     grading: Grading | None = None,
 ) -> Calibration:
-    """Try the student on everything, and fit the router to how it did."""
+    """Try the student on all that no experience takes, and fit the router to how it did."""
     try:
-        student = Student(candidate.state.at(OperatingPoint()), candidate.load())
+        cascade = Cascade(candidate.state.at(OperatingPoint()), candidate.load())
     except BrokenStateError:
         return Calibration()  # The gate meets the same error, and refuses with it.
-    outcomes = (grading or Grading.of(candidate.state)).replay(student, slices, "Calibrating the router")
+    outcomes = (grading or Grading.of(candidate.state)).replay(cascade, slices, "Calibrating the router")
     trials = [
         Trial(o.tape_id, slice.request, o.signature, o.confidence, o.student_right, o.weight)
         for slice, o in zip(slices, outcomes, strict=True)
@@ -76,6 +82,8 @@ def calibrate(
     # The gate must prove the margin, so it tends to settle where about half of it is used.
     tried = share(outcomes, lambda o: o.student_usage is not None)
     routing = fit_routing(trials, settings.max_quality_drop / 2 / (tried or 1), ATTEMPT_COST, embedder)
+    if candidate.state.skillbook.can_replay:
+        routing = routing.model_copy(update={"points": (OperatingPoint(student=False), *routing.points)})
     return Calibration(routing=routing, outcomes=tuple(outcomes))
 
 
@@ -89,6 +97,7 @@ def judge(
     prices: Prices,
     grading: Grading | None = None,
     replays: Path | None = None,
+    arena: Arena | None = None,
 ) -> Judgement:
     """`replays` is where the students' answers are kept from one cycle to the next."""
     state = candidate.state.model_copy(update={"router": routing.router})
@@ -96,7 +105,7 @@ def judge(
     rival = replay_contender(champion, grading, look.slices, "Replaying the champion", replays) if champion else None
     try:
         model = Remembering.of(state, candidate.load(), replays)
-        loosest = Student(state.at(routing.points[-1] if routing.points else None), model)
+        loosest = Cascade(state.at(routing.points[-1] if routing.points else None), model)
     except BrokenStateError as error:
         absent = grading.replay(_absent, report_slices, "Scoring the report split")
         refusal = Decision(verdict="rejected", reason=str(error))
@@ -110,14 +119,35 @@ def judge(
     if ungraded := sum(outcome.unreached and outcome.served for outcome in doubtful):
         reason = f"The judge could not be asked about {ungraded:,} answers. Check the teacher and teacher.max_dollars."
         decision = Decision(verdict="insufficient_evidence", reason=reason)
+    tests: tuple[EpisodeTest, ...] = ()
+    episodes = None
+    if arena and decision.verdict == "admitted":
+        decision, tests, episodes = _play(decision, state, model, arena, look, settings)
     final = state.at(decision.chosen.point if decision.chosen else None)
     unrouted = Student(candidate.state.at(OperatingPoint()), model)
     return Judgement(
         state=final,
         decision=decision,
         open_outcomes=tuple(grading.replay(unrouted, report_slices, "Scoring the report split")),
-        report_outcomes=tuple(grading.replay(Student(final, model), report_slices, "")),
+        report_outcomes=tuple(grading.replay(Cascade(final, model), report_slices, "")),
+        episode_tests=tests,
+        episodes=episodes,
     )
+
+
+def _play(
+    decision: Decision, state: State, model: Model, arena: Arena, look: Look, settings: GateSettings
+) -> tuple[Decision, tuple[EpisodeTest, ...], EpisodeScores | None]:
+    """The seeds follow from the look, so a resumed gate plays the same ones and the next look plays others."""
+    count, name = arena.settings.count, [look.number, [slice.id for slice in look.slices]]
+    seeds, alpha = arena.seeds(name, count + arena.settings.report_count), alpha_of(look.number, settings.budget)
+    decision, tests = confirm(decision, lambda at: Cascade(state.at(at), model), arena, seeds[:count], alpha, settings)
+    if decision.verdict == "admitted" and decision.chosen and (fresh := seeds[count:]):
+        with suppress(TeacherError):  # They choose nothing, so the verdict stands without them.
+            teachers = arena.play(None, fresh, "Playing the teacher's episodes for the report")
+            own = arena.play(Cascade(state.at(decision.chosen.point), model), fresh, "Playing episodes for the report")
+            return decision, tests, EpisodeScores.of(own, teachers, settings.budget)
+    return decision, tests, None
 
 
 def replay_contender(
@@ -125,10 +155,10 @@ def replay_contender(
 ) -> list[Outcome] | None:
     try:
         model = Remembering.of(contender.state, contender.load(), replays)
-        student = Student(contender.state, model)
+        cascade = Cascade(contender.state, model)
     except BrokenStateError:
         return None  # It can't serve, so the teacher is what the candidate would replace.
-    outcomes = grading.replay(student, slices, stage)
+    outcomes = grading.replay(cascade, slices, stage)
     model.save()
     return outcomes
 

@@ -54,7 +54,7 @@ class CycleFacts(Record, frozen=True):
     cycle: int
     after: Literal["sft", "grpo"]
     accuracy: float
-    """Of the student's own answers, among the slices that can be graded."""
+    """Of the student's own answers, among the slices that can be graded and that no experience takes."""
     cost: float
     """At 1:10, with errors within the margin. It picked the best candidate, so it is too hopeful for that one."""
     forgotten: float | None
@@ -67,12 +67,16 @@ class CycleFacts(Record, frozen=True):
 
 
 def accuracy_of(outcomes: Sequence[Outcome]) -> float:
-    gradable = [outcome for outcome in outcomes if outcome.gradable]
+    gradable = [outcome for outcome in outcomes if outcome.gradable and not outcome.by_skill]
     return share(gradable, lambda outcome: outcome.draft_right) if gradable else 0.0
 
 
 def forgotten_share(before: Sequence[Outcome], after: Sequence[Outcome]) -> float | None:
-    pairs = [(a, b) for a, b in zip(before, after, strict=True) if b.gradable] if before and after else []
+    pairs = (
+        [(a, b) for a, b in zip(before, after, strict=True) if b.gradable and not b.by_skill]
+        if before and after
+        else []
+    )
     lost = sum(b.weight for a, b in pairs if a.draft_right and not b.draft_right)
     return lost / sum(b.weight for _, b in pairs) if pairs else None
 

@@ -48,6 +48,11 @@ class PointTest(Record, frozen=True):
     cost_ratio: float
     regressed: tuple[str, ...]
     passed: bool
+    no_model_share: float = 0.0
+
+    @property
+    def served_share(self) -> float:
+        return self.student_share + self.no_model_share
 
 
 class Decision(Record, frozen=True):
@@ -92,7 +97,6 @@ def decide(
     tests = [_test([o.at(point) for o in outcomes], point, alpha, settings, prices) for point in points]
     held = next((i for i, test in enumerate(tests) if not test.passed), len(tests))
     baseline = baseline_cost(champion, settings, prices)
-    rival = "the champion" if baseline < 1 else "always asking the teacher"
 
     def saves(test: PointTest) -> bool:
         return settings.is_saving(test.cost_ratio, baseline)
@@ -107,16 +111,12 @@ def decide(
             tests=tuple(tests[: held + 1]),
         )
 
-    best = tests[held - 1] if held else None
+    # Mostly the last. But after experiences alone, a student's attempts may cost more than its answers save.
+    best = min(reversed(tests[:held]), key=lambda test: test.cost_ratio, default=None)
     if best and saves(best):
-        reason = (
-            f"With {settings.confidence:.0%} confidence, quality is at most {best.drop_limit * 100:.2f} points below "
-            f"the teacher's, within the {settings.margin_text}, at {1 - best.cost_ratio / baseline:.0%} less cost "
-            f"than {rival}."
-        )
-        return decision("admitted", reason, best)
+        return decision("admitted", admission(best, baseline, settings), best)
 
-    saving = f"{settings.min_saving * 100:g}% over {rival}"
+    saving = f"{settings.min_saving * 100:g}% over {_rival(baseline)}"
     first = next((i for i, test in enumerate(tests) if saves(test)), None)
     if first is None:
         return decision("rejected", f"No operating point saves {saving}.", best)
@@ -136,6 +136,18 @@ def decide(
         f"{settings.margin_text}. {how_to_get(more, len(outcomes), settings)}"
     )
     return decision("insufficient_evidence", reason, wanted, more)
+
+
+def admission(test: PointTest, baseline: float, settings: GateSettings) -> str:
+    return (
+        f"With {settings.confidence:.0%} confidence, quality is at most {test.drop_limit * 100:.2f} points below "
+        f"the teacher's, within the {settings.margin_text}, at {1 - test.cost_ratio / baseline:.0%} less cost "
+        f"than {_rival(baseline)}."
+    )
+
+
+def _rival(baseline: float) -> str:
+    return "the champion" if baseline < 1 else "always asking the teacher"
 
 
 def slices_short(drop: Drop, look: int, settings: GateSettings) -> int | None:
@@ -167,7 +179,8 @@ def _test(
     limit = drop.upper(alpha)
     return PointTest(
         point=point,
-        student_share=share(outcomes, lambda outcome: outcome.served),
+        student_share=share(outcomes, lambda outcome: outcome.by_student),
+        no_model_share=share(outcomes, lambda outcome: outcome.by_skill),
         drop=drop.observed,
         drop_limit=limit,
         cost_ratio=cost_ratio(outcomes, prices),

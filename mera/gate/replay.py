@@ -12,10 +12,10 @@ from mera.core.slices import Slice, Usage
 from mera.core.verdict import Grade, Verdict
 from mera.models.answers import write_answer
 from mera.routing.router import OperatingPoint
-from mera.runtime.cascade import NOT_CONFIDENT, Answerer, Attempt, run_cascade
+from mera.runtime.cascade import NOT_CONFIDENT, ROUTED_AWAY, Answerer, Attempt, run_cascade
 from mera.runtime.state import State
 from mera.verify.judge import UNREACHED
-from mera.verify.verifiers import grade_slice
+from mera.verify.verifiers import grade_reply, grade_slice
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,20 @@ class Outcome:
     draft_right: bool = False
     unreached: bool = False
     """Whether the draft counts as wrong only because the judge could not be asked."""
+    experience: str | None = None
+    """The one that answered. `confidence` and `student_right` then speak of its answer."""
 
     @property
     def served(self) -> bool:
         return self.confidence is not None
+
+    @property
+    def by_skill(self) -> bool:
+        return self.served and self.experience is not None
+
+    @property
+    def by_student(self) -> bool:
+        return self.served and self.experience is None
 
     @property
     def right(self) -> bool:
@@ -54,6 +64,8 @@ class Outcome:
 
     def at(self, point: OperatingPoint) -> "Outcome":
         """What the cascade does at a point with the same router cut and a higher confidence threshold."""
+        if self.experience is None and not point.student:
+            return replace(self, student_usage=None, confidence=None, reason=ROUTED_AWAY)
         if self.confidence is None or point.trusts(self.confidence):
             return self
         return replace(self, confidence=None, reason=NOT_CONFIDENT)
@@ -123,7 +135,7 @@ async def replay_async(
 
 def _outcome(grade: Grade, slice: Slice, attempt: Attempt) -> Outcome:
     draft = attempt.reply or attempt.draft
-    verdict = Verdict("fail") if draft is None else grade_slice(grade, slice, draft)
+    verdict = Verdict("fail") if draft is None else grade_slice(partial(grade_reply, grade), slice, draft)
     draft_right = verdict.outcome == "pass"
     recorded = grade_slice(grade, slice, slice.output).outcome
     return Outcome(
@@ -140,4 +152,5 @@ def _outcome(grade: Grade, slice: Slice, attempt: Attempt) -> Outcome:
         draft=None if draft is None else write_answer(slice.request, draft),
         draft_right=draft_right,
         unreached=verdict.reason == UNREACHED,
+        experience=attempt.experience,
     )

@@ -8,7 +8,9 @@ from mera.gate.analysis import Analysis
 from mera.gate.cost import Prices, cost_ratio, cost_ratio_1_to_10
 from mera.gate.cycles import CycleFacts, TrainingFacts, TrialFacts
 from mera.gate.decide import Decision, GateSettings, Ruling
+from mera.gate.episodes import EpisodeScores
 from mera.gate.replay import Outcome, share
+from mera.gate.whole_tasks import EpisodeTest
 from mera.models.teacher_budget import Spend
 from mera.teaching.replay import TeachingFacts
 from mera.traces.dataset import Dataset
@@ -18,6 +20,7 @@ class SignatureScore(Record, frozen=True):
     slices: int
     student_share: float
     false_accept_rate: float
+    no_model_share: float = 0.0
 
 
 class Scores(Record, frozen=True):
@@ -32,9 +35,9 @@ class Scores(Record, frozen=True):
     """The student was tried, and the teacher answered all the same."""
     false_accept_rate: float
     student_error_rate: float | None
-    """Among the student's own answers."""
+    """Among the answers of the student and of experiences."""
     tape_error_rate: float
-    """Among tapes: those with any wrong answer from the student."""
+    """Among tapes: those with any such answer that is wrong."""
     ungradable_share: float
     estimated_usage_share: float
     cost_ratio: float
@@ -43,6 +46,12 @@ class Scores(Record, frozen=True):
     """In dollars."""
     teacher_reasons: dict[str, int]
     signatures: dict[str, SignatureScore]
+    no_model_share: float = 0.0
+    """Answered by experiences. `student_share` leaves these out."""
+
+    @property
+    def served_share(self) -> float:
+        return self.student_share + self.no_model_share
 
 
 def score(outcomes: Sequence[Outcome], prices: Prices) -> Scores:
@@ -58,7 +67,8 @@ def score(outcomes: Sequence[Outcome], prices: Prices) -> Scores:
         tapes=len(tapes),
         quality=share(outcomes, lambda o: o.right),
         teacher_quality=share(outcomes, lambda o: o.teacher_right),
-        student_share=served,
+        student_share=share(outcomes, lambda o: o.by_student),
+        no_model_share=share(outcomes, lambda o: o.by_skill),
         fallback_rate=share(outcomes, lambda o: o.student_usage is not None and not o.served),
         false_accept_rate=wrong,
         student_error_rate=wrong / served if served else None,
@@ -72,7 +82,8 @@ def score(outcomes: Sequence[Outcome], prices: Prices) -> Scores:
         signatures={
             id: SignatureScore(
                 slices=len(group),
-                student_share=share(group, lambda o: o.served),
+                student_share=share(group, lambda o: o.by_student),
+                no_model_share=share(group, lambda o: o.by_skill),
                 false_accept_rate=share(group, lambda o: o.false_accept),
             )
             for id, group in sorted(groups.items())
@@ -86,6 +97,7 @@ class GateEvidence(Record, frozen=True):
     look: int
     alpha: float
     decision: Decision
+    episodes: tuple[EpisodeTest, ...] = ()
 
 
 class TeacherFacts(Record, frozen=True):
@@ -115,6 +127,8 @@ class Report(Scores, Document, frozen=True):
     teacher: TeacherFacts | None = None
     analysis: Analysis | None = None
     """Reports from before there was one have none."""
+    episodes: EpisodeScores | None = None
+    """On fresh seeds, where the workload names an environment and the state was admitted."""
 
 
 def with_second_answers(scores: Scores, outcomes: Mapping[str, Outcome], again: Mapping[str, bool]) -> Scores:
@@ -148,8 +162,8 @@ def notes_on(scores: Scores, data: Dataset, training: TrainingFacts, teacher: Te
         f"on {again:,} slices, which gives the two quality figures. The gate takes it to agree with itself on the "
         "other slices, and the intervals and baselines on all.": again,
         f"Teacher replay stopped early. {stopped}": stopped,
-        f"{scores.ungradable_share:.0%} of calls can't be graded (free text or a cut-off answer). They stay with the "
-        "teacher, and count as errors if the student takes one.": scores.ungradable_share,
+        f"{scores.ungradable_share:.0%} of calls can't be graded (free text or a cut-off answer). An answer to one counts as "
+        "an error, unless it is the teacher's word for word.": scores.ungradable_share,
         "Calls that the champion could have taken are judged on the gateway's holdout, each weighted by one over its "
         "chance of being held out. Only such calls add evidence.": data.sampled,
         f"{data.other_api:,} calls came through /v1/responses or /v1/messages, which the gateway always passes to the "

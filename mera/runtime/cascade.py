@@ -26,7 +26,7 @@ from mera.verify.agreement import is_free_text
 from mera.verify.grounding import check_grounding
 
 logger = logging.getLogger(__name__)
-NOT_CONFIDENT, UNKNOWN = "not confident", "unknown signature"
+NOT_CONFIDENT, UNKNOWN, ROUTED_AWAY = "not confident", "unknown signature", "routed to the teacher"
 FAILED, TIMED_OUT = "student failed", "student timed out"
 
 
@@ -131,7 +131,7 @@ class Student:
             return Attempt("student", reason=f"uses {needs}", signature=signature)
         try:
             if point is None or not point.student or not await self._routed_here(request, signature, point):
-                return Attempt("student", reason="routed to the teacher", signature=signature)
+                return Attempt("student", reason=ROUTED_AWAY, signature=signature)
         except Exception as error:
             logger.error("The router failed: %s: %s", type(error).__name__, brief(error))
             return Attempt("student", reason=FAILED, signature=signature)

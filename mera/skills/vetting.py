@@ -66,9 +66,10 @@ def mine(
     allowance = tolerated_errors * sum(slice.weight for slice, _ in calibrate)
     experiences: dict[str, list[Experience]] = defaultdict(list)
     for one in sorted(tried, key=lambda one: -one.experience.evidence.support):
-        if (allowance := allowance - one.held_out_errors) < 0:
+        is_precise = _is_precise(one, held_out[one.signature], settings)
+        if (allowance := allowance - (one.held_out_errors if is_precise else min(one.held_out_errors, 1))) < 0:
             break
-        if _is_precise(one, held_out[one.signature], settings) and len(experiences[one.signature]) < _MOST_EXPERIENCES:
+        if is_precise and len(experiences[one.signature]) < _MOST_EXPERIENCES:
             experiences[one.signature].append(one.experience)
     offered = {(id, e.id) for id, some in imported.items() for e in some}
     return Mined(

@@ -12,6 +12,7 @@ from mera.gate.cycles import CycleFacts, TrainingFacts, accuracy_of, cost_within
 from mera.runtime.state import State
 from mera.skills.book import SkillBook
 from mera.skills.revising import SkillChange
+from mera.skills.vetting import Mined
 from mera.teaching.replay import Taught
 from mera.train.grpo_settings import Reinforced
 from mera.workload.plan import Plan
@@ -42,8 +43,8 @@ class Candidate:
 
 # Not a dataclass, for the same reason as the plan.
 class Course:
-    def __init__(self, plan: Plan, taught: Taught) -> None:
-        self.plan, self.settings, self.taught = plan, plan.workload.settings, taught
+    def __init__(self, plan: Plan, taught: Taught, mined: Mined) -> None:
+        self.plan, self.settings, self.taught, self.mined = plan, plan.workload.settings, taught, mined
         self.train = taught.applied_to(plan.train)
         self.number = 0
         self.last: Candidate | None = None

@@ -33,7 +33,9 @@ from mera.workload.lineage import Lineage
 from mera.workload.settings import Settings, load_settings
 
 if TYPE_CHECKING:
+    from mera.gate.report import Report
     from mera.release.registry import Registry
+    from mera.runtime.state import State
 
 SETTINGS_FILE = "mera.toml"
 _LAKE_WAIT_SECONDS = 60
@@ -168,6 +170,17 @@ class Workload:
         artifacts = None if self.settings.services.mlflow_uri else self.store / "artifacts"
         with self.lock("mlflow"):  # Two processes that create the database at once would both fail.
             return Registry(self.mlflow_uri, self.settings.workload.name, artifacts)
+
+    def open_version(self, version: str | None) -> "tuple[int, State, Report]":
+        """By number or alias, or the newest. Its files are fetched from the registry if they are not here."""
+        from mera.gate.report import Report
+        from mera.runtime.state import open_state
+
+        registry = self.registry()
+        found = registry.version(version)
+        folder, report = self.states / found.content_hash, self.report_path(found.report_id)
+        registry.fetch(found, folder, report)
+        return found.number, open_state(folder), Report.load(report)
 
     def sources(self, paths: Sequence[str], settings: IngestSettings | None = None) -> list[Source]:
         """`mlflow://` names an experiment where the user's agent logs, which need not be where mera registers."""

@@ -14,14 +14,16 @@ from mera.core.stored import Record
 from mera.core.values import digest, file_digest
 from mera.core.verdict import Verdict
 from mera.gate.evidence import require_evidence
-from mera.gate.looks import Look, plan_look
+from mera.gate.looks import Look, alpha_of, plan_look
 from mera.gate.replay import Grading
+from mera.gate.whole_tasks import require_episodes
 from mera.models.student import BaseModelRef, Limits, pin_student
 from mera.skills.edits import EDITS_FILE, read_edits
 from mera.traces.dataset import Dataset, commonest_teacher
 from mera.traces.lake import Manifest, Snapshot
 from mera.verify.turns import CORES
 from mera.verify.verifiers import Verifiers
+from mera.workload.arenas import arena_for
 from mera.workload.arrivals import mark_used, new_slices
 from mera.workload.folder import Workload
 from mera.workload.teachers import teacher_for
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound=Record)
 _DECIDING = {"workload", "student", "skills", "train", "tune", "grpo", "cycles", "routing", "verify", "gate", "prices"}
+_DECIDING |= {"experiences", "safety", "episodes"}
 _DECIDING_TEACHER = {"base_url", "ask_model", "local_model", "max_dollars", "repair_turns", "consistency_slices"}
 
 
@@ -59,7 +62,9 @@ class Plan:
                 "skills.distil needs a teacher that a cycle may ask. Set teacher.base_url and teacher.max_dollars, or "
                 "teacher.local_model."
             )
-        self.verifiers = Verifiers.pin(workload.settings.verify, workload.root, self.teacher)
+        settings = workload.settings
+        self.verifiers = Verifiers.pin(settings.verify, workload.root, self.teacher, rules=settings.safety.rules)
+        self.imported, self.disabled = workload.imported.read(), workload.disabled.read()
         self._charged = 0.0
         found = Unfinished.find(workload)
         kept = found if found and found.key == self._key(found.manifest) else None
@@ -69,7 +74,10 @@ class Plan:
         begun = workload.ledger.recall(kept.id, self.data.splits["gate"]) if kept else None
         self.look: Look = begun or self._new_look()
         self.cycle = kept or Unfinished.draft(workload, self._key(self.snapshot.manifest), self.snapshot.manifest)
-        self.priced = workload.priced(commonest_teacher(self.snapshot))
+        self.priced = workload.priced(recorded_model := commonest_teacher(self.snapshot))
+        self.arena = arena_for(settings, self.teacher, self.priced.prices, recorded_model)
+        if self.arena:
+            require_episodes(settings.episodes, alpha_of(self.look.number, settings.gate.budget))
         self.edits = read_edits(workload.root, self.data.signatures)
 
     @cached_property
@@ -158,7 +166,8 @@ class Plan:
         pinned = [record.model_dump(mode="json") for record in (self.base, self.verifiers)]
         teacher = self.teacher and self.teacher.settings.model_dump(mode="json", include=_DECIDING_TEACHER)
         edits = file_digest(path) if (path := self.workload.root / EDITS_FILE).exists() else None
-        return digest([version("mera-ops"), manifest.id, settings, pinned, teacher, edits])
+        theirs = [self.imported.model_dump(mode="json"), sorted(self.disabled)]
+        return digest([version("mera-ops"), manifest.id, settings, pinned, teacher, edits, theirs])
 
     def _new_snapshot(self, min_new_slices: int) -> Snapshot:
         snapshot = self.workload.snapshot()

@@ -46,6 +46,7 @@ def build_report(course: Course, judged: Judged, trials: Sequence[TrialFacts], n
         f"The judge could not be asked about {unreached:,} answers, which count as wrong." if unreached else "",
         judged.again.note or again.note,
         arms_note,
+        *_experience_notes(course),
         plan.priced.note,
         *plan.verifiers.notes(),
         *notes,
@@ -65,6 +66,7 @@ def build_report(course: Course, judged: Judged, trials: Sequence[TrialFacts], n
             look=plan.look.number,
             alpha=alpha_of(plan.look.number, settings.budget),
             decision=decision,
+            episodes=judged.judgement.episode_tests,
         ),
         training=best.trained.facts,
         notes=tuple(filter(None, notes)),
@@ -72,7 +74,20 @@ def build_report(course: Course, judged: Judged, trials: Sequence[TrialFacts], n
         trials=tuple(trials),
         teacher=teacher,
         analysis=analysis,
+        episodes=judged.judgement.episodes,
     )
+
+
+def _experience_notes(course: Course) -> list[str]:
+    plan, left_out = course.plan, course.mined.imports_left_out
+    notes = {
+        f"{left_out:,} imported experiences were left out: this workload's tapes don't bear them out.": left_out,
+        "The baselines, the arms and the curve show the student without the experiences that need no model.": (
+            course.best.trained.state.skillbook.can_replay
+        ),
+        "The episodes' teacher was the environment's script.": plan.arena and not plan.teacher,
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def _analyse(course: Course, judgement: Judgement, outcomes: dict[str, Outcome], arms: Arms) -> Analysis:
@@ -80,7 +95,8 @@ def _analyse(course: Course, judgement: Judgement, outcomes: dict[str, Outcome],
     slices, prices = plan.data.splits["report"], plan.priced.prices
     # A state that can't be loaded has no outcomes of these two kinds.
     report = list(zip(slices, judgement.open_outcomes or own, strict=True))
-    calibrate = list(zip(plan.data.splits["calibrate"], course.best.calibration.outcomes, strict=False))
+    calibrated = zip(plan.data.splits["calibrate"], course.best.calibration.outcomes, strict=False)
+    calibrate = [(slice, outcome) for slice, outcome in calibrated if not outcome.by_skill]
     others = baselines(report, calibrate, cost_ratio_1_to_10(own))
     others["exact_cache"] = exact_cache(slices, plan.data.repeats, plan.grading)
     if arms:

@@ -21,6 +21,7 @@ from mera.models.teacher_settings import TeacherSettings
 from mera.release.settings import ReleaseSettings
 from mera.routing.router import RoutingSettings
 from mera.skills.book import SkillSettings
+from mera.skills.experiences import ExperienceSettings
 from mera.traces.privacy.redaction import PrivacySettings
 from mera.traces.settings import IngestSettings
 from mera.train.grpo_settings import GrpoSettings
@@ -62,6 +63,7 @@ class Settings(Record, frozen=True):
     student: StudentSettings = StudentSettings()
     teacher: TeacherSettings = TeacherSettings()
     skills: SkillSettings = SkillSettings()
+    experiences: ExperienceSettings = ExperienceSettings()
     train: TrainSettings = TrainSettings()
     tune: TuneSettings = TuneSettings()
     grpo: GrpoSettings = GrpoSettings()

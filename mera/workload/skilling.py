@@ -33,7 +33,8 @@ def revise_skillbook(course: Course) -> Revised:
     for id, draft in draft_skills(train, plan.data, settings, count).items():
         edit = plan.edits.get(id, Edit())
         distilled = _distilled(course, draft) if settings.distil and not edit.frozen else []
-        drafts[id] = edited(replace(draft, proposals=[*distilled, *draft.proposals]), edit, settings, count)
+        fuller = replace(draft, skill=course.mined.added_to(draft.skill), proposals=[*distilled, *draft.proposals])
+        drafts[id] = edited(fuller, edit, settings, count)
     book = SkillBook(skills={id: draft.skill for id, draft in drafts.items()}, redacted=plan.data.redacted)
     if not settings.effect_slices:
         revised = Revised(book=book.with_skills({id: draft.filled(settings, count) for id, draft in drafts.items()}))

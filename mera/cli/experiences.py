@@ -1,0 +1,156 @@
+"""Commands that list, disable and share experiences."""
+
+import textwrap
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from mera.cli.session import Session, command
+from mera.cli.text import WIDTH
+from mera.core.errors import BrokenStateError, InputError, MeraError, brief
+from mera.core.values import Json
+
+if TYPE_CHECKING:
+    from mera.skills.experiences import Experience
+    from mera.workload.folder import Workload
+
+_SHOWN = 50
+_version = click.option("--version", metavar="VERSION", help="A number or an alias. The default is the newest.")
+
+
+@command
+@_version
+def list_(session: Session, version: str | None) -> None:
+    """List a version's experiences, with their support, success rate and source tapes."""
+    _list(session, version, ())
+
+
+@command
+@click.argument("words", metavar="WORD...", nargs=-1, required=True)
+@_version
+def search(session: Session, words: tuple[str, ...], version: str | None) -> None:
+    """List the experiences that hold every word, in their text, id, signature or source tapes."""
+    _list(session, version, words)
+
+
+@command
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+def disable(session: Session, ids: tuple[str, ...]) -> None:
+    """Stop using experiences. The gateway sends their calls to the teacher, and later cycles leave them out."""
+    with session.workload() as workload, workload.lock("experiences"):
+        known = {e.id for some in workload.imported.read().experiences.values() for e in some}
+        known |= _stored_ids(workload)
+        chosen = _named(ids, known, "`mera skills list` shows their ids.")
+        workload.disabled.write(now := workload.disabled.read() | chosen)
+    session.show({"disabled": sorted(now)}, f"Disabled {', '.join(sorted(chosen))}.")
+
+
+@command
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+def enable(session: Session, ids: tuple[str, ...]) -> None:
+    """Undo `disable`."""
+    with session.workload() as workload, workload.lock("experiences"):
+        before = workload.disabled.read()
+        chosen = _named(ids, before, f"Those disabled are: {', '.join(sorted(before)) or 'none'}.")
+        workload.disabled.write(before - chosen)
+    session.show({"disabled": sorted(before - chosen)}, f"Enabled {', '.join(sorted(chosen))}.")
+
+
+@command
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@_version
+def export(session: Session, file: Path, version: str | None) -> None:
+    """Write a version's experiences to a new JSON file, without disabled ones or the ids of their tapes."""
+    from mera.skills.store import Shared
+
+    if file.exists():
+        raise InputError(f"{file} already exists. Name a new file.")
+    with session.workload() as workload:
+        (number, found), disabled = _experiences(workload, version), workload.disabled.read()
+    shared = Shared.of({id: [e for e in some if e.id not in disabled] for id, some in found.items()})
+    try:
+        shared.save(file)
+    except OSError as error:
+        raise MeraError(f"{file} can't be written: {brief(error)}.") from error
+    session.show({"version": number, "experiences": shared.count}, f"Wrote {shared.count:,} experiences to {file}.")
+
+
+@command
+@click.argument("file")
+def import_(session: Session, file: str) -> None:
+    """Offer a file's experiences to the next cycle. None answers a call until the gate has admitted it."""
+    from mera.skills.store import Shared
+
+    shared = Shared.read(Path(session.locate([file])[0]))
+    with session.workload() as workload, workload.lock("experiences"):
+        workload.imported.read().joined(shared).save(workload.imported.path)
+    text = f"Imported {shared.count:,} experiences. Those that your tapes bear out go to the gate."
+    session.show({"experiences": shared.count}, f"{text}\nNext: {session.command('cycle')}")
+
+
+COMMANDS = {"list": list_, "search": search, "disable": disable, "enable": enable, "export": export, "import": import_}
+for _name, _command in COMMANDS.items():
+    _command.name = _name
+
+
+def _experiences(workload: "Workload", version: str | None) -> "tuple[int, dict[str, tuple[Experience, ...]]]":
+    number, state, _ = workload.open_version(version)
+    return number, {id: skill.experiences for id, skill in state.skillbook.skills.items()}
+
+
+def _stored_ids(workload: "Workload") -> set[str]:
+    """Read from the folder, so that this works on call while MLflow is down."""
+    from mera.runtime.state import open_state
+
+    ids: set[str] = set()
+    for folder in workload.states.glob("[!.]*"):
+        with suppress(BrokenStateError):
+            ids |= {e.id for skill in open_state(folder).skillbook.skills.values() for e in skill.experiences}
+    return ids
+
+
+def _named(starts: Sequence[str], known: set[str] | frozenset[str], step: str) -> set[str]:
+    chosen = set()
+    for start in starts:
+        found = [id for id in known if id.startswith(start)]
+        if len(found) != 1 or not start:
+            raise InputError(f"{start!r} names {'several experiences' if found else 'no experience'}. {step}")
+        chosen.add(found[0])
+    return chosen
+
+
+def _list(session: Session, version: str | None, words: Sequence[str]) -> None:
+    with session.workload() as workload:
+        (number, found), disabled = _experiences(workload, version), workload.disabled.read()
+    rows = [
+        {"id": e.id, "signature": id, "level": "low" if e.action else "high", "text": str(e)}
+        | e.evidence.model_dump(mode="json")
+        | {"disabled": e.id in disabled, "conditions": e.model_dump(mode="json")["conditions"]}
+        for id, some in found.items()
+        for e in some
+    ]
+    rows = [row for row in rows if all(word.casefold() in _searched(row) for word in words)]
+    more = [f"{len(rows) - _SHOWN:,} more are left out; search, or use --json."] * (len(rows) > _SHOWN)
+    heading = f"Version {number} has {len(rows):,} {'matching ' if words else ''}experiences."
+    session.show({"version": number, "experiences": rows}, "\n\n".join([heading, *map(_text, rows[:_SHOWN]), *more]))
+
+
+def _searched(row: Json) -> str:
+    return " ".join([row["id"], row["signature"], row["text"], *row["tapes"]]).casefold()
+
+
+def _text(row: Json) -> str:
+    marks = [f"{row['level']} level", *(mark for mark in ("imported", "disabled") if row[mark])]
+    states = [f"{name} is {' or '.join(b['kinds'])}" for name, b in row["conditions"].items() if _is_state(b)]
+    lines = [row["text"], *([f"if {'; '.join(states)}"] if states else []), f"from {', '.join(row['tapes'][:2])}"]
+    head = f"{row['id']}  {row['support']:,} tapes, {row['success_rate']:.1%} success, {', '.join(marks)}"
+    return "\n".join(
+        [head, *(textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    ") for line in lines)]
+    )
+
+
+def _is_state(bounds: Json) -> bool:
+    return bounds["types"] == ["str"] and bool(bounds["kinds"]) and "<" not in "".join(bounds["kinds"])

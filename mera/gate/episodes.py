@@ -1,0 +1,147 @@
+"""Whole episodes. A state that matches the teacher call by call may still fail the task, which replay can't see."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from mera.core import progress
+from mera.core.chat import Request
+from mera.core.errors import MeraError, brief
+from mera.core.slices import Usage
+from mera.core.stored import Record
+from mera.core.values import digest, dumps
+from mera.core.verdict import Check
+from mera.episodes import Answered, Environment, Scenario, run_async
+from mera.episodes.settings import EpisodeSettings
+from mera.gate.bounds import Drop
+from mera.gate.cost import Prices
+from mera.runtime.cascade import Answerer
+
+TeacherIn = Callable[[Environment], Callable[[Request], Awaitable[Answered]]]
+_AT_ONCE = 64
+_FIRST_SEED = 2**30
+"""Held-out seeds start here, and stay below twice this, which any generator takes."""
+
+
+class _BlockedError(Exception):
+    """The gateway would have refused the teacher's answer."""
+
+
+@dataclass
+class Played:
+    seed: int
+    success: bool = False
+    calls: int = 0
+    by_student: int = 0
+    by_skill: int = 0
+    dollars: float = 0
+
+
+@dataclass(frozen=True)
+class Arena:
+    """Where episodes are played. `blocks` is the check that the gateway would hold the teacher to."""
+
+    scenario: Scenario
+    teacher: TeacherIn
+    settings: EpisodeSettings
+    prices: Prices
+    blocks: Check | None = None
+
+    def seeds(self, name: object, count: int) -> range:
+        start = _FIRST_SEED + int(digest(name), 16) % (_FIRST_SEED - count)
+        return range(start, start + count)
+
+    def play(self, state: Answerer | None, seeds: Sequence[int], stage: str) -> list[Played]:
+        """With the teacher behind the state, or alone. Raises TeacherError where that gives no answer."""
+
+        async def play_all() -> list[Played]:
+            turns, finished = asyncio.Semaphore(_AT_ONCE), 0
+
+            async def one(seed: int) -> Played:
+                nonlocal finished
+                async with turns:
+                    played = await self._episode(state, seed)
+                finished += 1
+                progress.report(stage, finished / len(seeds), f"{finished:,} episodes")
+                return played
+
+            return await asyncio.gather(*map(one, seeds))
+
+        progress.report(stage, 0)
+        try:
+            return asyncio.run(play_all())
+        except MeraError:
+            raise
+        except Exception as error:  # The environment is the user's code.
+            raise MeraError(f"An episode broke off: {type(error).__name__}: {brief(error)}.") from error
+
+    async def _episode(self, state: Answerer | None, seed: int) -> Played:
+        environment, played = self.scenario.environment(), Played(seed)
+        teacher = self.teacher(environment)
+
+        async def model(request: Request) -> Answered:
+            played.calls += 1
+            if state:
+                attempt = await state(request)
+                played.dollars += self.prices.student(attempt.usage) if attempt.usage else 0
+                if attempt.reply is not None:
+                    played.by_skill += attempt.by == "skill"
+                    played.by_student += attempt.by == "student"
+                    return Answered(attempt.reply, attempt.by, attempt.usage)
+            answer = await teacher(request)
+            usage = answer.usage or Usage.estimate(len(dumps(request.body)), len(dumps(answer.reply.to_message())))
+            played.dollars += self.prices.teacher(usage)
+            if self.blocks and self.blocks(request, answer.reply).outcome != "pass":
+                raise _BlockedError
+            return answer
+
+        try:
+            tape = await run_async(
+                self.scenario.agent, environment, model, seed=seed, max_calls=self.settings.max_calls
+            )
+        except _BlockedError:
+            return played
+        played.success = bool(tape.success)
+        return played
+
+
+class EpisodeScores(Record, frozen=True):
+    episodes: int
+    success: float
+    teacher_success: float
+    success_drop: float
+    drop_limit: float
+    """The upper confidence limit."""
+    student_share: float
+    no_model_share: float
+    calls_per_episode: float
+    teacher_calls_per_episode: float
+    cost_per_completed_task: float | None
+    """Dollars for every episode, over those that succeeded. None where none did."""
+    teacher_cost_per_completed_task: float | None
+    lost_seeds: tuple[int, ...]
+    """The first few that the teacher completed and the state did not."""
+
+    @classmethod
+    def of(cls, own: Sequence[Played], teachers: Sequence[Played], alpha: float) -> "EpisodeScores":
+        pairs = list(zip(own, teachers, strict=True))
+        drop, calls = Drop.of((str(a.seed), b.success - a.success) for a, b in pairs), sum(p.calls for p in own)
+        return cls(
+            episodes=len(own),
+            success=sum(p.success for p in own) / len(own),
+            teacher_success=sum(p.success for p in teachers) / len(own),
+            success_drop=drop.observed,
+            drop_limit=drop.upper(alpha),
+            student_share=sum(p.by_student for p in own) / calls,
+            no_model_share=sum(p.by_skill for p in own) / calls,
+            calls_per_episode=calls / len(own),
+            teacher_calls_per_episode=sum(p.calls for p in teachers) / len(own),
+            cost_per_completed_task=_cost_per_completed(own),
+            teacher_cost_per_completed_task=_cost_per_completed(teachers),
+            lost_seeds=tuple(a.seed for a, b in pairs if b.success and not a.success)[:10],
+        )
+
+
+def _cost_per_completed(played: Sequence[Played]) -> float | None:
+    completed = sum(p.success for p in played)
+    return sum(p.dollars for p in played) / completed if completed else None

@@ -1,0 +1,42 @@
+"""The environment that a workload names, with the teacher that plays in it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from mera.core.chat import Request
+from mera.core.errors import InputError
+from mera.demo.scenarios import find_scenario
+from mera.episodes import Answered, Environment
+from mera.gate.cost import Prices
+from mera.gate.episodes import Arena
+from mera.models.teacher import Teacher
+from mera.verify.safety import safety_check
+from mera.workload.settings import Settings
+
+
+def arena_for(settings: Settings, teacher: Teacher | None, prices: Prices, model: str | None) -> Arena | None:
+    """A teacher that the cycle may ask comes before the scenario's script. `model` is the one in the traces."""
+    if not (name := settings.episodes.environment):
+        return None
+    scenario = find_scenario(name)
+    if teacher is None and scenario.teacher is None:
+        raise InputError(
+            f"Episodes in {name} need a teacher. Set teacher.base_url and teacher.max_dollars, or teacher.local_model, "
+            "or give the scenario a scripted one."
+        )
+
+    def teacher_in(environment: Environment) -> Callable[[Request], Awaitable[Answered]]:
+        script = scenario.teacher(environment) if scenario.teacher and not teacher else None
+
+        async def answer(request: Request) -> Answered:
+            if script:
+                return Answered(script(request))
+            assert teacher
+            named = Request({"model": settings.teacher.model or model} | request.body)
+            given = await asyncio.to_thread(teacher.ask, named)
+            return Answered(given.reply, usage=given.usage)
+
+        return answer
+
+    blocks = safety_check(settings.safety.rules) if settings.safety.teacher == "block" else None
+    return Arena(scenario, teacher_in, settings.episodes, prices, blocks)
