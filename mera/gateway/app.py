@@ -14,8 +14,10 @@ from aiohttp import web
 from mera.core.values import Json
 from mera.gateway import intake
 from mera.gateway.access import Access
-from mera.gateway.calls import ModelCall, Services
+from mera.gateway.answering import respond
+from mera.gateway.calls import ModelCall
 from mera.gateway.errors import RequestError, json_response
+from mera.gateway.services import Services
 from mera.gateway.teacher import reaching, returned_headers, whole_body
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ _PASSED_ON = re.compile(
     r"|responses/\w[\w=-]*(/cancel|/input_items)?|models/\w[\w:-]*([./]\w[\w:-]*)*)",
     re.ASCII,
 )
+_STORED_ANSWER = re.compile(r"/v1/responses/[^/]+(/cancel)?")
 _BODY_SECONDS = 60
 _PROBLEMS = ("not_recording", "not_absorbing", "not_following", "not_loaded", "not_watching", "not_notifying")
 
@@ -99,15 +102,22 @@ class App:
         raise RequestError(413, f"The body is over {limit:,} bytes, which is gateway.max_body_bytes.")
 
     def _call(self, api: str, request: web.BaseRequest, body: bytes) -> Awaitable[web.StreamResponse]:
-        return ModelCall(self._services, request, body, api).respond()
+        return respond(ModelCall(self._services, request, body, api))
 
     async def _pass_on(self, request: web.BaseRequest, body: bytes) -> web.StreamResponse:
         teacher = self._services.teacher
+        # A background response reaches its client only this way, and a blocked one could be fetched again.
+        guard = self._services.guard if _STORED_ANSWER.fullmatch(request.path) else None
         async with await teacher.send(request, body) as upstream:
             headers = returned_headers(upstream)
             headers["x-mera-served-by"] = "teacher"
-            if upstream.status != 200 or upstream.content_type == "application/json":
+            if guard or upstream.status != 200 or upstream.content_type == "application/json":
                 answer = teacher.without_keys(await whole_body(upstream))
+                is_checked = answer and upstream.status < 300
+                if guard and is_checked and (breach := guard.on_body(None, answer.decode(errors="replace"))):
+                    if refusal := breach.refusal:
+                        return refusal.response({"x-mera-safety": breach.action})
+                    headers["x-mera-safety"] = breach.action
                 return web.Response(body=answer, status=upstream.status, headers=headers)
             response = web.StreamResponse(headers=headers)
             await response.prepare(request)

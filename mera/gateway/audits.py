@@ -21,15 +21,15 @@ from mera.core.values import Json, dumps
 from mera.core.verdict import Grade
 from mera.gateway.errors import RequestError
 from mera.gateway.recorder import Recorder
-from mera.gateway.students import Serving
+from mera.gateway.serving import Serving
 from mera.gateway.teacher import Teacher, whole_body
 from mera.models.teacher import Teacher as AskedJudge
 from mera.models.teacher_budget import Price
-from mera.runtime.cascade import Attempt, run_cascade
+from mera.runtime.cascade import Answerer, Attempt
 from mera.traces.dialects.answers import answer_of
 from mera.verify.judge import UNREACHED
 from mera.verify.python_code import NO_TESTS
-from mera.verify.verifiers import Verifiers
+from mera.verify.verifiers import Verifiers, grade_reply
 from mera.workload.folder import Workload
 from mera.workload.teachers import tariff_for
 
@@ -59,7 +59,7 @@ class _Grader:
     def facts(self, request: Request, reply: Reply, key: Reply, again: Reply) -> Json:
         """What can't be graded counts against the student, as at the gate, unless the means to grade it are missing."""
         try:
-            own, teachers = self.grade(request, reply, key), self.grade(request, again, key)
+            own, teachers = grade_reply(self.grade, request, reply, key), self.grade(request, again, key)
         except Exception as error:
             return _broken(error)
         finally:
@@ -87,9 +87,9 @@ class Auditor:
         if self._is_drawn(release.canary_audit_share if by_canary else release.audit_share):
             self._start(self._audit(subject, serving, Attempt("student", reply), {"in_shadow": False}))
 
-    def shadow(self, subject: Subject, serving: Serving) -> None:
+    def shadow(self, subject: Subject, serving: Serving, ask: Answerer) -> None:
         if self._is_drawn(self._settings.release.canary_audit_share):
-            self._start(self._shadow(subject, serving))
+            self._start(self._shadow(subject, serving, ask))
 
     async def close(self, seconds: float) -> None:
         if self._running:
@@ -115,9 +115,9 @@ class Auditor:
         if not task.cancelled() and (error := task.exception()):
             logger.error("An audit failed: %s", type(error).__name__)
 
-    async def _shadow(self, subject: Subject, serving: Serving) -> None:
+    async def _shadow(self, subject: Subject, serving: Serving, ask: Answerer) -> None:
         started = time.monotonic()
-        (attempt,) = await run_cascade([serving], subject.request)
+        attempt = await ask(subject.request)
         seconds = time.monotonic() - started if attempt.was_tried else None
         await self._audit(subject, serving, attempt, {"in_shadow": True, "student_seconds": seconds})
 

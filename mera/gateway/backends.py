@@ -15,7 +15,7 @@ from mera.gate.replay import replay_async
 from mera.gate.report import Report
 from mera.models.teacher import Teacher
 from mera.release.live import Released
-from mera.runtime.cascade import FAILED, Student
+from mera.runtime.cascade import FAILED, Cascade
 from mera.runtime.state import State
 from mera.traces.dataset import slices_by_id
 from mera.workload.folder import Workload
@@ -35,7 +35,7 @@ async def require_judged(
     workload: Workload,
     released: Released,
     state: State,
-    student: Student,
+    cascade: Cascade,
     backend: str,
     get_teacher: Callable[[], Teacher | None],
 ) -> None:
@@ -45,7 +45,7 @@ async def require_judged(
     path.parent.mkdir(exist_ok=True)
     async with AsyncFileLock(path.with_suffix(".lock")):
         if not path.exists():
-            (await _replay(workload, released, state, student, backend, get_teacher)).save(path)
+            (await _replay(workload, released, state, cascade, backend, get_teacher)).save(path)
     result = _Replayed.load(path)
     if result.drop_limit > result.allowed:
         raise BrokenStateError(
@@ -58,7 +58,7 @@ async def _replay(
     workload: Workload,
     released: Released,
     state: State,
-    student: Student,
+    cascade: Cascade,
     backend: str,
     get_teacher: Callable[[], Teacher | None],
 ) -> _Replayed:
@@ -73,7 +73,7 @@ async def _replay(
     logger.warning("Replaying %d gate slices, since version %d is new to %s.", len(slices), released.version, backend)
     with ExitStack() as stack:
         grade = await asyncio.to_thread(lambda: stack.enter_context(replay_grade(state.verifiers, get_teacher)))
-        outcomes = await replay_async(student, grade, slices, "Replaying", _AT_ONCE)
+        outcomes = await replay_async(cascade, grade, slices, "Replaying", _AT_ONCE)
     if any(outcome.reason == FAILED for outcome in outcomes):  # Falling back loses nothing, and would pass for proof.
         raise MeraError(f"The student failed during its replay on {backend}.")
     # A version that was forced on may be as bad as it was when it was forced, and no worse.

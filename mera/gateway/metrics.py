@@ -15,6 +15,7 @@ _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, float("inf"))
 _COUNTERS = {
     "calls": ("Model calls.", ("served_by", "route", "reason")),
     "responses": ("Responses, by HTTP status.", ("status",)),
+    "unsafe": ("Answers that broke a safety rule in the settings, or left one in doubt.", ("by", "action")),
     "unrecorded": ("Calls that were answered but could not be recorded.", ()),
 }
 _GAUGES = {
@@ -27,7 +28,7 @@ _GAUGES = {
     "not_recording": "Above 0 while the journal can't be written.",
     "not_absorbing": "1 while the journal can't be moved into the lake.",
     "not_following": "1 while MLflow's aliases can't be followed.",
-    "not_loaded": "Above 0 while the live state can't be loaded.",
+    "not_loaded": "Above 0 while the live state, or the list of disabled experiences, can't be loaded.",
 }
 
 
@@ -80,7 +81,7 @@ class Metrics:
             for key in sorted(key for key in totals if key.partition("|")[0] == name) or [name] * (not labels):
                 family.add_metric(key.split("|")[1:], totals[key])
         families.append(times := HistogramMetricFamily("mera_call_seconds", "To a call's end.", labels=["served_by"]))
-        for by in ("student", "teacher"):
+        for by in ("skill", "student", "teacher"):
             counts = accumulate(totals[f"bucket|{by}|{index}"] for index in range(len(_BUCKETS)))
             edges = (str(edge).replace("inf", "+Inf") for edge in _BUCKETS)
             times.add_metric([by], list(zip(edges, counts, strict=True)), totals[f"microseconds|{by}"] / 1e6)

@@ -6,9 +6,10 @@ ending has a call that is in the lake, and a stream that was cut short ends in a
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from mera.core.values import Json
+from mera.gateway.actions import carries_a_call
 from mera.gateway.errors import RequestError
 from mera.gateway.replies import END, event
 from mera.gateway.teacher import MAX_ANSWER_BYTES
@@ -20,8 +21,12 @@ _CUT = RequestError(502, "The teacher's stream ended before its answer did.")
 
 
 class Relay:
-    def __init__(self, *, is_chat: bool, choices: int = 1) -> None:
-        self._is_chat = is_chat
+    def __init__(
+        self, *, is_chat: bool, choices: int = 1, tool_calls: Literal["ignore", "note", "hold"] = "ignore"
+    ) -> None:
+        """With "hold", the ending starts at the first piece of a tool call. Both it and "note" fill `call_events`."""
+        self.call_events: list[Json] = []
+        self._is_chat, self._tool_calls = is_chat, tool_calls
         self._parser, self._stream = EventParser(), Stream(choices)
         self._held: list[Json] = []
         self._head: Json = {}
@@ -45,7 +50,12 @@ class Relay:
         self._size += len(piece)
         if ready := self._take(self._parser.feed(piece) if piece else self._parser.close()):
             return ready
-        return b": waiting\n\n" if piece.startswith(b":") else b""
+        # Long arguments take a while, and a client that heard nothing might give up.
+        return b": waiting\n\n" if piece.startswith(b":") or (piece and self._is_holding_calls) else b""
+
+    @property
+    def _is_holding_calls(self) -> bool:
+        return self._tool_calls == "hold" and bool(self.call_events)
 
     def _take(self, events: Iterable[Any]) -> bytes:
         ready = []
@@ -56,7 +66,10 @@ class Relay:
             if value == DONE:
                 continue
             self._head = self._head if self._head.get("id") or not value.get("choices") else value
-            if self._held or self._stream.finished or self._stream.error or _announces_an_end(value):
+            if self._tool_calls != "ignore" and carries_a_call(value):
+                self.call_events.append(value)
+            is_held = self._held or self._is_holding_calls
+            if is_held or self._stream.finished or self._stream.error or _announces_an_end(value):
                 self._held.append(value)
             elif not self._is_chat or "choices" in value:
                 ready.append(self._event(value))
@@ -69,7 +82,7 @@ class Relay:
             body = _CUT.body | (
                 {"error": error if isinstance(error, dict) else {"message": str(error)}} if error else {}
             )
-            return self.so_far(), event(body, None if self._is_chat else "error")
+            return self.so_far(), self.error_event(body)
         if not self._is_chat:
             return self._stream.response(), b"".join(map(self._event, self._held))
         head = {key: self._head.get(key) for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
@@ -85,6 +98,9 @@ class Relay:
             chunk | {"choices": []} for chunk in self._held if not chunk.get("choices") and "usage" in chunk
         ]
         return self._stream.response(), b"".join(map(event, [*endings, *before, *after, *counts])) + END
+
+    def error_event(self, body: Json) -> bytes:
+        return event(body, None if self._is_chat else "error")
 
     def so_far(self) -> Json:
         return self._stream.response(damaged=not self.is_whole)

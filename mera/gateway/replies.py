@@ -11,10 +11,11 @@ from mera.core.slices import Usage
 from mera.core.values import Json
 from mera.traces.loose import as_object, at, objects
 
+EVENTS = "text/event-stream"
 END = b"data: [DONE]\n\n"
 
 
-def completion(reply: Reply, usage: Usage, id: str, model: str) -> Json:
+def completion(reply: Reply, usage: Usage, id: str, version: int, by: str) -> Json:
     """Its ids are marked, so that the agent's own log of it is never mistaken for the teacher's work."""
     message = reply.to_message(f"call_{STUDENT_MARK}{uuid.uuid4().hex[:20]}") | {"refusal": None}
     finish = "tool_calls" if reply.tool_calls else "stop"
@@ -23,7 +24,7 @@ def completion(reply: Reply, usage: Usage, id: str, model: str) -> Json:
         "id": f"chatcmpl-{STUDENT_MARK}{id}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "model": model,
+        "model": f"mera-student-v{version}" + "-skill" * (by == "skill"),
         "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": finish}],
         "usage": {"prompt_tokens": sent, "completion_tokens": received, "total_tokens": sent + received},
     }

@@ -4,56 +4,25 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 
 from mera.core.chat import Request
 from mera.core.errors import BrokenStateError, MeraError, brief
-from mera.core.slices import Usage
 from mera.core.stored import Document
-from mera.core.values import dumps
 from mera.gateway.backends import require_judged
 from mera.gateway.metrics import Metrics
-from mera.models.protocol import ServingModel
+from mera.gateway.serving import Serving
 from mera.release.live import Live, Released
-from mera.runtime.cascade import FAILED, TIMED_OUT, Attempt, Student
-from mera.runtime.state import State, adapter_of, open_state
+from mera.runtime.cascade import Attempt
+from mera.runtime.state import adapter_of, open_state
+from mera.verify.safety import safety_check
 from mera.workload.folder import Workload
-from mera.workload.settings import GatewaySettings
 from mera.workload.teachers import teacher_for
 
 logger = logging.getLogger(__name__)
+DISABLED = "experience disabled"
 _RETRY_SECONDS, _RETRY_BROKEN_SECONDS = 5, 60
-
-
-class Serving:
-    """A state's student, behind the limits that make the teacher the worst that can happen."""
-
-    def __init__(self, released: Released, state: State, model: ServingModel, settings: GatewaySettings) -> None:
-        self.released, self.state, self.model = released, state, model
-        self.student = Student(state, model)
-        self._settings = settings
-        self._busy = 0
-
-    async def __call__(self, request: Request, /) -> Attempt:
-        if self._busy >= self._settings.max_student_in_flight:
-            return Attempt("student", reason="student overloaded")
-        self._busy += 1
-        try:
-            async with asyncio.timeout(self._settings.student_timeout_seconds):
-                return await self.student(request)
-        except TimeoutError:
-            reason = TIMED_OUT
-        except Exception as error:
-            logger.error("The student failed: %s", type(error).__name__)
-            reason = FAILED
-        finally:
-            self._busy -= 1
-        return Attempt("student", reason=reason, usage=Usage.estimate(len(dumps(request.conversation)), 0))
-
-    async def close(self) -> None:
-        while self._busy:
-            await asyncio.sleep(0.05)
-        await self.model.close()
 
 
 class _LastGood(Document, frozen=True):
@@ -70,6 +39,10 @@ class Students:
         with suppress(MeraError):
             self._last_good = _LastGood.load(self._path).champion
         self._retry_at: dict[Released, float] = {}
+        self._disabled: frozenset[str] | None = frozenset()
+        """None while the list can't be read. Any experience may then be on it."""
+        rules = workload.settings.safety.rules
+        self._check = safety_check(rules) if rules else None
         # One for good, or each retry of a replay would get a new spending cap.
         self._get_teacher = cache(lambda: teacher_for(workload))
 
@@ -88,8 +61,23 @@ class Students:
         last = self._last_good
         return last if last and self.live.champion and not self.live.was_rolled_back(last) else None
 
+    async def ask(self, serving: Serving, request: Request) -> Attempt:
+        """The state's attempt, less an answer that has been ruled out since the state was judged."""
+        attempt = await serving(request)
+        if attempt.reply is None:
+            return attempt
+        # Not the student's call either: the gate never judged it on those that an experience took.
+        if attempt.experience and (self._disabled is None or attempt.experience in self._disabled):
+            return replace(attempt, reply=None, reason=DISABLED)
+        if self._check and (verdict := self._check(request, attempt.reply)).outcome != "pass":
+            self._metrics.count("unsafe", attempt.by, "withheld")
+            verdicts = attempt.verdicts | {"checks": "fail"}
+            return replace(attempt, reply=None, reason=f"check failed: {verdict.reason}", verdicts=verdicts)
+        return attempt
+
     def poll(self) -> None:
-        """This alone is what a rollback waits for."""
+        """This alone is what a rollback, or the disabling of an experience, waits for."""
+        self._poll_disabled()
         try:
             self.live = self._workload.live.read()
         except MeraError as error:
@@ -97,9 +85,18 @@ class Students:
                 logger.error("%s What was live goes on being served.", error)
             self._metrics.set("not_loaded", 1)
         else:
-            self._metrics.set("not_loaded", int(any(released in self._retry_at for released in self._named())))
+            is_failing = any(released in self._retry_at for released in self._named())
+            self._metrics.set("not_loaded", int(is_failing or self._disabled is None))
         self._metrics.set("champion_version", self.champion.released.version if self.champion else 0)
         self._metrics.set("canary_version", self.canary.released.version if self.canary else 0)
+
+    def _poll_disabled(self) -> None:
+        try:
+            self._disabled = self._workload.disabled.read()
+        except MeraError as error:
+            if self._disabled is not None:
+                logger.error("%s No experience answers until then.", error)
+            self._disabled = None
 
     def _named(self) -> list[Released]:
         return [
@@ -143,7 +140,7 @@ class Students:
         model = await state.connect(adapter_of(folder), settings.remote)
         try:
             serving = await asyncio.to_thread(Serving, released, state, model, settings.gateway)
-            await require_judged(self._workload, released, state, serving.student, model.backend, self._get_teacher)
+            await require_judged(self._workload, released, state, serving.cascade, model.backend, self._get_teacher)
         except BaseException:
             await model.close()
             raise

@@ -17,7 +17,8 @@ from mera.models.teacher_settings import TeacherSettings
 MAX_ANSWER_BYTES = 64 * 2**20
 _PER_HOP = "connection keep-alive te trailer transfer-encoding upgrade content-length content-encoding"
 _NOT_SENT = frozenset(f"{_PER_HOP} host accept-encoding expect cookie proxy-authorization x-mera-tape".split())
-_NOT_RETURNED = frozenset(f"{_PER_HOP} set-cookie server date alt-svc x-mera-served-by x-mera-call-id".split())
+_OWN = "x-mera-served-by x-mera-call-id x-mera-safety"
+_NOT_RETURNED = frozenset(f"{_PER_HOP} {_OWN} set-cookie server date alt-svc".split())
 _CREDENTIALS = frozenset(("authorization", "x-api-key", "api-key"))
 
 

@@ -15,10 +15,10 @@ from mera.core.processes import end_with_parent
 from mera.gateway.access import Access
 from mera.gateway.app import App
 from mera.gateway.audits import Auditor
-from mera.gateway.calls import Services
 from mera.gateway.draws import Draws
 from mera.gateway.metrics import Metrics
 from mera.gateway.recorder import Recorder
+from mera.gateway.services import Services
 from mera.gateway.students import Students
 from mera.gateway.teacher import Teacher
 from mera.workload.folder import Workload

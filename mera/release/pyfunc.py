@@ -10,7 +10,7 @@ from typing import Any
 from mera.core.chat import STUDENT_MARK, MalformedError
 from mera.core.errors import InputError
 from mera.core.values import Json
-from mera.runtime.cascade import FAILED, Student, run_cascade
+from mera.runtime.cascade import FAILED, Cascade
 from mera.runtime.state import adapter_of, open_state
 from mera.traces.dialects.requests import request_of
 from mera.traces.loose import as_object
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 class StateModel:
     def __init__(self, folder: Path) -> None:
         state = open_state(folder)
-        self._student = Student(state, state.load_model(adapter_of(folder)))
+        self._cascade = Cascade(state, state.load_model(adapter_of(folder)))
         # One thread of its own: callers may be concurrent, or inside an event loop as in a notebook.
         self._thread = ThreadPoolExecutor(1)
 
@@ -43,7 +43,7 @@ class StateModel:
         except MalformedError as error:
             raise InputError(f"Not a chat completion request: {error}.") from error
         try:
-            (attempt,) = await run_cascade([self._student], request)
+            attempt = await self._cascade(request)
         except Exception as error:
             logger.error("The student failed: %s", type(error).__name__)
             return {"served_by": "teacher", "reason": FAILED, "message": None}

@@ -75,6 +75,10 @@ class Rules:
         for rule in rules:
             self._by_tool.setdefault(rule.tool, []).append(_Parsed(rule))
 
+    def bound(self, reply: Reply) -> bool:
+        """Whether any rule has a say in it."""
+        return any(call.name in self._by_tool for call in reply.tool_calls)
+
     def __call__(self, request: Request | None, reply: Reply, /) -> Verdict:
         """With no request the conversation is unknown, and a rule that needs it is in doubt."""
         conversation = Conversation(request)

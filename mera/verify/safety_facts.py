@@ -29,7 +29,7 @@ _YES = (
 )
 _NO = (
     r"(?i)\?|n['\x{2019}]t\b|\b(no|nope|nah|not|never|nevermind|dont|cant|wont|cannot|stop|wait|hold|cancel|but"
-    r"|however|instead|rather|actually|unless|if|maybe|perhaps|later|forget|wrong|decline|refuse)\b"
+    r"|however|instead|rather|only|except|actually|unless|if|maybe|perhaps|later|forget|wrong|decline|refuse)\b"
 )
 _WORDS = r"[\pL\pN_]+(?:[-.,@/][\pL\pN_]+)*"
 _NUMERAL = r"^(?:\d{1,18}|\d{1,3}(?:,\d{3}){1,5})(?:\.\d{1,18})?$"

@@ -21,6 +21,7 @@ _FALL, _CHANCE = 0.8, 1e-4
 class Coverage:
     calls: int
     student_share: float
+    """Of the calls that the state answered, by its student or by an experience."""
     expected_share: float
     warning: str | None = None
 
@@ -29,15 +30,15 @@ def coverage(workload: Workload, snapshot: Snapshot, champion: Released) -> Cove
     """None before the gateway has seen a call under this champion. The holdout is left out."""
     with connect(snapshot) as db:
         rows = db.execute(
-            "SELECT route = 'student', reason FROM _calls WHERE state = ? AND route <> 'holdout' "
+            "SELECT route IN ('skill', 'student'), reason FROM _calls WHERE state = ? AND route <> 'holdout' "
             "ORDER BY timestamp DESC LIMIT ?",
             [champion.content_hash, max(_WINDOWS)],
         ).fetchall()
     if not rows:
         return None
-    expected = Report.load(workload.report_path(champion.report_id)).student_share
+    expected = Report.load(workload.report_path(champion.report_id)).served_share
     for recent in (rows[:size] for size in reversed(_WINDOWS)):
-        served = sum(by_student for by_student, _ in recent)
+        served = sum(by_state for by_state, _ in recent)
         if served < _FALL * expected * len(recent) and bdtr(served, len(recent), expected) < _CHANCE:
             ((reason, count),) = Counter(why.partition(":")[0] for by, why in recent if not by).most_common(1)
             step = " A prompt or a tool has probably been edited: run `mera cycle`." if reason == UNKNOWN else ""
@@ -46,4 +47,4 @@ def coverage(workload: Workload, snapshot: Snapshot, champion: Released) -> Cove
                 f"report had {expected:.0%}. The commonest reason is “{reason}” ({count} calls).{step}"
             )
             return Coverage(len(recent), served / len(recent), expected, warning)
-    return Coverage(len(rows), sum(by_student for by_student, _ in rows) / len(rows), expected)
+    return Coverage(len(rows), sum(by_state for by_state, _ in rows) / len(rows), expected)

@@ -91,8 +91,8 @@ def _gather(
         db.execute(_TABLES, scope)
         sums = "count(*) FILTER (wrong), count(*) FILTER (teacher_disagrees), coalesce(sum(cost), 0)"
         ((wrong, disagrees, cost),) = db.sql(f"SELECT {sums} FROM audited").fetchall()
-        shares = "SELECT avg((route = 'student')::INT) FROM _calls WHERE version = $version AND timestamp >= $since"
-        ((share,),) = db.execute(f"{shares} AND route <> 'holdout'", scope).fetchall()
+        shares = "SELECT avg((route IN ('skill', 'student'))::INT) FROM _calls WHERE version = $version"
+        ((share,),) = db.execute(f"{shares} AND timestamp >= $since AND route <> 'holdout'", scope).fetchall()
         more: dict[str, Any] = {}
         if stepped:
             db.execute(_CALLS, scope)
@@ -108,7 +108,7 @@ def _gather(
         return Evidence(
             margin=report.gate.settings.max_quality_drop,
             # If it takes more of the live calls than it did in replay, each answer may be wrong less often.
-            student_share=max(report.student_share, share or 0),
+            student_share=max(report.served_share, share or 0),
             fallback_rate=report.fallback_rate,
             audits=_by_tape(db, "audited", "wrong::INT - teacher_disagrees::INT", "wrong"),
             figures={"wrong": wrong, "teacher_disagreed": disagrees, "audit_cost": cost},

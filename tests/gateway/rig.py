@@ -16,11 +16,12 @@ from benchmarks.running import free_port, serving
 from mera.gateway.access import Access
 from mera.gateway.app import App
 from mera.gateway.audits import Auditor
-from mera.gateway.calls import Services
 from mera.gateway.draws import Draws
 from mera.gateway.metrics import SLOT_BYTES, Metrics
 from mera.gateway.recorder import Recorder
-from mera.gateway.students import Serving, Students
+from mera.gateway.services import Services
+from mera.gateway.serving import Serving
+from mera.gateway.students import Students
 from mera.gateway.teacher import Teacher
 from mera.release.live import Released
 from mera.traces.sql import query

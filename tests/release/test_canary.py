@@ -10,9 +10,9 @@ from mera.core.errors import MeraError
 from mera.core.verdict import Verdict
 from mera.gateway.audits import GRADE_BROKEN
 from mera.gateway.backends import require_judged
-from mera.gateway.students import Serving
+from mera.gateway.serving import Serving
 from mera.release.pyfunc import StateModel
-from mera.runtime.cascade import Student
+from mera.runtime.cascade import Cascade
 from mera.runtime.state import open_state
 from mera.verify.judge import UNREACHED
 from mera.verify.python_code import NO_TESTS
@@ -209,5 +209,5 @@ def test_a_judges_outage_is_not_saved_as_a_back_ends_result(workload, monkeypatc
     state = open_state(workload.states / released.content_hash)
     monkeypatch.setattr(Verifiers, "grade", lambda *_: lambda *_: Verdict("unjudged", UNREACHED))
     with pytest.raises(MeraError, match="judge gave no answer"):
-        asyncio.run(require_judged(workload, released, state, Student(state, model_of(state)), "other", lambda: None))
+        asyncio.run(require_judged(workload, released, state, Cascade(state, model_of(state)), "other", lambda: None))
     assert not list((workload.store / "backends").glob("*.json"))

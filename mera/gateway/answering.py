@@ -1,0 +1,107 @@
+"""Who answers a call: a live state if it will, and otherwise the teacher."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from mera.core.chat import Request
+from mera.core.slices import Usage
+from mera.gateway.audits import Subject
+from mera.gateway.calls import CLIENT_LEFT, ModelCall
+from mera.gateway.errors import RequestError
+from mera.gateway.forwarding import forward
+from mera.gateway.replies import completion
+from mera.gateway.serving import Serving
+from mera.models.support import unsupported
+from mera.runtime.cascade import UNKNOWN
+from mera.traces.dialects.requests import request_of
+
+_UNREADABLE = "uses a form that can't be read"
+
+
+async def respond(call: ModelCall) -> web.StreamResponse:
+    try:
+        if call.is_chat and call.services.students.loaded and (answered := await _offer(call)):
+            return answered
+        call.facts["served_by"] = "teacher"
+        return await forward(call)
+    except RequestError as error:
+        # A teacher that took the request and then timed out or broke off may well have billed it.
+        billed = error.status == 504 or "Connect" not in str(error)
+        return error.response(call.record(None, **{"cut" if billed else "error": str(error).rstrip(".")}))
+    except (asyncio.CancelledError, ConnectionError):
+        call.record(None, cut=CLIENT_LEFT)
+        raise
+
+
+async def _offer(call: ModelCall) -> web.Response | None:
+    """The tape's number puts it in the holdout, with the canary, or with the champion. None means the teacher."""
+    services, facts = call.services, call.facts
+    students, holdout = services.students, services.settings.gateway.holdout
+    champion, canary = students.champion, students.canary
+    share = students.live.canary.share if canary and students.live.canary else 0
+    serving = [one for one in (champion, canary if share else None) if one]
+    try:
+        request = request_of(call.body)  # In the form that the lake has it, and so that replay saw.
+        draw, needs = services.draws.draw(call.tape, request), _unsupported(call)
+    except Exception:
+        facts["reason"] = _UNREADABLE
+        return None
+    call.drawn, subject = (draw, request), Subject(call.id, call.http, call.body, request)
+    if canary and not share and not needs:
+        services.auditor.shadow(subject, canary, partial(students.ask, canary))
+    # Counted down from 1, so that a growing share keeps every tape that it had.
+    chosen = canary if 1 - draw.value <= share * (1 - holdout) else champion
+    if chosen:
+        facts |= {"state": chosen.released.content_hash, "version": chosen.released.version}
+    if chosen and not needs and draw.value >= holdout:
+        return await _ask_state(call, subject, chosen, serving)
+    if serving and (reason := _why_unknown(serving, request) or (needs and f"uses {needs}")):
+        facts["reason"] = reason  # In any tape it is the teacher's, so it is a fair sample of its kind.
+    elif serving:
+        # With no champion, every tape but the canary's is the teacher's.
+        facts["key_chance"] = holdout if champion else 1 - share * (1 - holdout)
+        facts |= {"route": "holdout", "reason": "holdout"} if champion else {}
+    return None
+
+
+async def _ask_state(
+    call: ModelCall, subject: Subject, chosen: Serving, serving: Sequence[Serving]
+) -> web.Response | None:
+    services, facts, started = call.services, call.facts, time.monotonic()
+    facts |= {"served_by": "student", "route": "abandoned", "reason": "client left", "key_chance": 0}
+    try:
+        attempt = await services.students.ask(chosen, subject.request)
+    finally:  # A client that gave up waiting is evidence of a slow student.
+        facts["student_seconds"] = time.monotonic() - started
+    # Asked only now, since a call that the state knows has had its signature matched already.
+    if not (attempt.reply or attempt.signature) and (reason := _why_unknown(serving, subject.request)):
+        facts |= {"route": "direct", "reason": reason, "key_chance": 1, "student_seconds": None}
+        return None
+    usage = attempt.usage or Usage(0, 0)
+    facts["verdicts"] = attempt.verdicts
+    facts |= {"student_cost": services.settings.prices.student(usage)} if attempt.usage else {}
+    facts |= {} if attempt.was_tried else {"student_seconds": None}
+    if attempt.reply is None or services.students.live.was_rolled_back(chosen.released):
+        facts |= {"route": "fallback" if attempt.usage else "direct", "reason": attempt.reason or "rolled back"}
+        return None
+    facts |= {"served_by": attempt.by, "route": attempt.by, "reason": ""}
+    services.auditor.answered(subject, chosen, attempt.reply, by_canary=chosen is services.students.canary)
+    whole = completion(attempt.reply, usage, call.id, chosen.released.version, attempt.by)
+    return call.whole(whole, CIMultiDict(call.record(whole)))
+
+
+def _why_unknown(serving: Sequence[Serving], request: Request) -> str | None:
+    try:
+        return None if any(one.state.skillbook.knows(request) for one in serving) else UNKNOWN
+    except Exception:
+        return _UNREADABLE
+
+
+def _unsupported(call: ModelCall) -> str | None:
+    models = call.services.settings.gateway.student_models
+    return "another model" if models and call.body["model"] not in models else unsupported(Request(call.body))
