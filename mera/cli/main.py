@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from mera.cli import adapt, adapters, data, releases, scheduling, serving, skills, versions
+from mera.cli import adapt, adapters, data, releases, scheduling, serving, skills, tapes, versions
 from mera.cli.session import Session, json_option
 from mera.cli.terminal import silence_exit
 from mera.cli.text import printable
@@ -27,6 +27,7 @@ _COMMANDS = [
     versions.replay,
     versions.report,
     skills.skills,
+    tapes.tape,
     releases.status,
     releases.promote,
     releases.canary,

@@ -28,6 +28,6 @@ def find_scenario(name: str) -> Scenario:
         raise InputError(f"The environment {name!r} can't be loaded: {brief(error)}. {step}") from error
     if not isinstance(found, Scenario):
         raise InputError(
-            f"{name} returned {type(found).__name__}, not a Scenario. Return mera.episodes.Scenario(agent, environment)."
+            f"{name} returned {type(found).__name__}, not a Scenario. Return Scenario(agent, environment)."
         )
     return found

@@ -14,15 +14,16 @@ from mera.demo.help_desk import HelpDeskEnvironment, teacher
 from mera.episodes import run
 
 _START = 1_790_000_000
-_SEEDS = (2**62, 2**63)
-"""Far from the small seeds that people and benchmarks choose, so that those stay held out."""
+_SEEDS = (2**52, 2**53)
+"""Far from the small seeds that people choose, so that those stay held out. Any JSON reader can hold them."""
 
 
 def generate(tapes: int, seed: int = 0) -> Iterator[Json]:
     """Log records for that many conversations."""
     rng, desk = random.Random(seed), HelpDeskEnvironment()
     for number in range(tapes):
-        tape = run(AGENT, desk, teacher(desk), seed=rng.randrange(*_SEEDS), id=f"synthetic-{seed}-{number}")
+        id = f"synthetic-{seed}-{number}"
+        tape = run(AGENT, desk, teacher(desk), seed=rng.randrange(*_SEEDS), id=id, scenario="help-desk")
         for index, record in enumerate(tape.log_records()):
             request = {"model": "synthetic-help-desk", **record["request"]}
             yield {"synthetic": True, "timestamp": _START + 60 * number + index, **record, "request": request}

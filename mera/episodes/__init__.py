@@ -3,14 +3,18 @@
 from mera.core.chat import Reply, Request, ToolCall
 from mera.core.slices import Usage
 from mera.episodes.agent import Agent, Environment, Node, Scenario, tool
+from mera.episodes.endpoint import Endpoint
 from mera.episodes.loop import run, run_async
+from mera.episodes.replaying import ReplayError, fork, replay, resume
 from mera.episodes.tape import Answered, Step, Tape
 
 __all__ = [
     "Agent",
     "Answered",
+    "Endpoint",
     "Environment",
     "Node",
+    "ReplayError",
     "Reply",
     "Request",
     "Scenario",
@@ -18,6 +22,9 @@ __all__ = [
     "Tape",
     "ToolCall",
     "Usage",
+    "fork",
+    "replay",
+    "resume",
     "run",
     "run_async",
     "tool",

@@ -77,6 +77,8 @@ class Episode:
             current_tape.reset(token)
 
     def _play(self, agent: Agent) -> Generator[Request, Answered, None]:
+        if self._blank.seed is None:
+            raise InputError("The tape has no seed, so no environment can play it. Give one that `run` recorded.")
         opening = self._note("observation", self._environment.reset(self._blank.seed), None, agent.name, "", None)
         yield from self._work(agent, agent.name, opening, delegated=False)
         # After an edited observation, the environment would judge another task than the one that the agent saw.

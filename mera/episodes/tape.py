@@ -58,9 +58,10 @@ class Tape(Document, frozen=True):
     kind: str = TAPE_KIND
     id: str
     parent: str | None = None
-    """The id of the tape that this one was forked from."""
+    """The id of the tape that this one was resumed or forked from."""
     scenario: str | None = None
-    seed: int
+    seed: int | None
+    """None for a conversation in the lake that no environment played."""
     success: bool | None = None
     """None where the episode is unfinished, or its environment can't judge it."""
     steps: tuple[Step, ...] = ()
@@ -78,10 +79,10 @@ class Tape(Document, frozen=True):
 
     def log_records(self) -> list[Json]:
         """Its calls in the OpenAI log format that `mera ingest` reads. The last carries the outcome."""
-        records = [
-            log_record(self.id, index, c.request, c.reply, c.served_by, c.usage, {"agent": c.agent, "node": c.node})
-            for index, c in enumerate(self.calls)
-        ]
+        records = []
+        for index, call in enumerate(self.calls):
+            place = {"scenario": self.scenario, "seed": self.seed, "agent": call.agent, "node": call.node}
+            records.append(log_record(self.id, index, call.request, call.reply, call.served_by, call.usage, place))
         return with_outcome(records, self.success)
 
     @field_serializer("calls")

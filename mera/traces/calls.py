@@ -29,6 +29,8 @@ class Origin:
     """The source's own id for the call, which its feedback refers to."""
     response_id: str | None = None
     retries: int = 0
+    episode: Json | None = None
+    """The lake's columns for a call that the agent loop made: scenario, seed, agent, node and turn."""
 
 
 @dataclass(slots=True)

@@ -73,7 +73,14 @@ class RowMaker:
             "response_id": origin.response_id,
             "span": _span(origin),
             "retries": origin.retries,
+            **(self._episode(origin.episode) if origin.episode else {}),
         }
+
+    def _episode(self, fields: Json) -> Json:
+        names = {key: value for key, value in fields.items() if isinstance(value, str)}
+        if not self.redactor.may_change(orjson.dumps(names)):
+            return fields
+        return fields | dict(zip(names, self.redactor.redact([*names.values()]), strict=True))
 
     def _redacted(self, request: Request, output: bytes) -> tuple[Request, bytes]:
         rest = {key: value for key, value in request.body.items() if key != "messages"}

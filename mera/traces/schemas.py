@@ -37,6 +37,8 @@ SCHEMAS = {
             **dict.fromkeys(("api", "route", "reason", "verdicts", "state"), _TEXT),
             "version": _COUNT,
             **dict.fromkeys(("key_chance", "cost", "seconds", "student_seconds"), pa.float64()),
+            **dict.fromkeys(("scenario", "agent", "node"), _TEXT),
+            **dict.fromkeys(("seed", "turn"), _COUNT),
         }
     ),
     "links": pa.schema(

@@ -19,7 +19,7 @@ CREATE VIEW _slices AS
 SELECT c.id, l.tape_id, l.split, p.signature, c.timestamp, c.model, c.served_by, c.request, c.output,
        c.input_tokens, c.cached_tokens, c.output_tokens, c.usage_estimated, c.defect, c.source,
        c.ingested_at, c.position, c.response_id, c.retries, c.api, c.route, c.reason, c.verdicts, c.state, c.version,
-       coalesce(c.key_chance, 1) AS key_chance, c.cost, c.seconds
+       coalesce(c.key_chance, 1) AS key_chance, c.cost, c.seconds, c.scenario, c.seed, c.agent, c.node
 FROM _calls c JOIN _links l USING (id) LEFT JOIN _prompts p USING (prompt_id);
 
 -- Earlier tries at the same request: answers on the same tape, and failures just before.
@@ -59,16 +59,18 @@ CREATE VIEW audits AS SELECT * EXCLUDE (id) FROM _audits;
 CREATE VIEW quarantine AS SELECT source, reason, text, timestamp FROM _quarantine WHERE reason IS NOT NULL;
 CREATE VIEW signatures AS SELECT id, predecessor, template FROM _signatures;
 
--- A call adds the messages that its tape's previous call did not cover, and then its own answer.
+-- A call adds the messages that its agent's previous call on the tape did not cover, and then its own answer.
 CREATE VIEW steps AS
 WITH turns AS (
-    SELECT c.id, l.tape_id, l.depth, c.position,
+    SELECT c.id, l.tape_id, l.depth, c.position, c.agent, c.node, c.turn,
            list_append(json_extract(c.request, '$.messages[*]'), c.output::JSON) AS messages,
-           least(l.depth, coalesce(lag(l.depth + 1) OVER tape, 0)) AS covered
+           -- A sub-agent that is given a new task starts again.
+           CASE WHEN c.turn IS NOT NULL AND lag(l.depth) OVER tape >= l.depth THEN 0
+                ELSE least(l.depth, coalesce(lag(l.depth + 1) OVER tape, 0)) END AS covered
     FROM _calls c JOIN _links l USING (id)
-    WINDOW tape AS (PARTITION BY l.tape_id ORDER BY l.depth, c.position)
+    WINDOW tape AS (PARTITION BY l.tape_id, c.agent ORDER BY c.turn, l.depth, c.position)
 ), added AS (
-    SELECT id, tape_id, depth, position, unnest(messages[covered + 1:]) AS message,
+    SELECT id, tape_id, depth, position, agent, node, turn, unnest(messages[covered + 1:]) AS message,
            unnest(range(covered, depth + 1)) AS place
     FROM turns
 ), kinds AS (
@@ -81,11 +83,11 @@ WITH turns AS (
     FROM added
 )
 SELECT tape_id,
-       row_number() OVER (PARTITION BY tape_id ORDER BY depth, position, place, kind DESC) - 1 AS step,
+       row_number() OVER (PARTITION BY tape_id ORDER BY turn, depth, position, place, kind DESC) - 1 AS step,
        kind, role,
        CASE WHEN kind = 'action' AND json_array_length(message, '$.tool_calls') > 0
             THEN message ->> 'tool_calls' ELSE message ->> 'content' END AS content,
-       id AS slice_id
+       id AS slice_id, agent, node
 FROM kinds WHERE role NOT IN ('system', 'developer');
 """
 

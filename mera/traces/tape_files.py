@@ -44,7 +44,7 @@ def unpacked(calls: Iterable[Json]) -> list[Json]:
 def log_record(
     tape: str, index: int, request: Request, reply: Reply, served_by: str, usage: Usage | None, place: Json
 ) -> Json:
-    """One call in the OpenAI log format. `place` gives its agent and node."""
+    """One call in the OpenAI log format. `place` gives its scenario, seed, agent and node."""
     # Only the teacher's answers may become keys, so every other answer carries the student's mark.
     id = f"{tape}-{index}" if served_by == "teacher" else f"chatcmpl-{STUDENT_MARK}-{tape}-{index}"
     choice = {
@@ -59,7 +59,7 @@ def log_record(
             "completion_tokens": usage.output_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
-    return {"tape_id": tape, "step": place, "request": request.body, "response": response}
+    return {"tape_id": tape, "episode": place | {"turn": index}, "request": request.body, "response": response}
 
 
 def with_outcome(records: list[Json], success: bool | None) -> list[Json]:

@@ -1,15 +1,18 @@
 """Choose what the student learns from, and count everything that is left out."""
 
+import json
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from mera.core.chat import Reply
 from mera.core.errors import InputError
 from mera.core.slices import Slice
+from mera.core.values import parse_container, same
 from mera.core.verdict import Verdict
-from mera.models.answers import write_answer
+from mera.models.answers import read_answer, write_answer
 from mera.models.protocol import Chat
 from mera.models.student import Limits
 from mera.models.support import unsupported
@@ -77,7 +80,23 @@ def example_of(slice: Slice, verdict: Verdict, book: SkillBook, tokenizer: Encod
     if graded and (copied := book.check_stand_ins(*known, slice.output)).outcome != "pass":
         return f"recorded answer failed: {copied.reason}"
     text = write_answer(slice.request, slice.output) if graded else ""
+    if graded and not _same_steps(read_answer(slice.request, text), slice.output):
+        return "answer does not parse back from its training text"
     example = Example(slice.tape_id, tokenizer.prompt(known[1]), tokenizer.answer(text), slice.id, slice.signature)
     if len(example.prompt) > limits.prompt_tokens:
         return "prompt over student.max_prompt_tokens"
     return "answer over student.max_answer_tokens" if len(example.answer) > limits.answer_tokens else example
+
+
+def _same_steps(back: Reply | None, reply: Reply) -> bool:
+    """Prose that comes with tool calls is not taught, so it is not compared."""
+    return back is not None and same(_steps(back), _steps(reply))
+
+
+def _steps(reply: Reply) -> Any:
+    return [[call.name, _value(call.arguments.strip() or "{}")] for call in reply.tool_calls] or [_value(reply.content)]
+
+
+def _value(text: str) -> Any:
+    # orjson, which wrote the text, rounds an integer past 64 bits. The standard parser shows the loss.
+    return text.strip() if parse_container(text) is None else json.loads(text)

@@ -15,6 +15,7 @@ from mera.traces.formats.sharegpt import ShareGptReader
 from mera.traces.formats.spans import SpanReader
 from mera.traces.formats.table import TableReader
 from mera.traces.formats.tapeagents import TapeAgentsReader
+from mera.traces.formats.tapes import TapeReader
 from mera.traces.formats.tau2 import Tau2Reader
 
 FORMATS: dict[str, tuple[type[Reader], ...]] = {
@@ -30,6 +31,7 @@ FORMATS: dict[str, tuple[type[Reader], ...]] = {
     "litellm": (LiteLlmReader,),
     "sharegpt": (ShareGptReader,),
     "hermes": (ShareGptReader,),
+    "tape": (TapeReader,),
     "tapeagents": (TapeAgentsReader,),
     "tau2": (Tau2Reader,),
     "table": (TableReader,),
@@ -41,6 +43,7 @@ OWN_COLUMNS = frozenset(("messages", "conversations", "conversation", "spans", "
 def readers_for(format: str | None, table: TableReader, mapping: Sequence[str]) -> list[Reader]:
     """In the order that they are asked. The more a record must have to be recognised, the earlier."""
     readers = [
+        TapeReader(),
         *(LiteLlmReader(), LangSmithReader(), SpanReader(), LangfuseReader(), Tau2Reader(), TapeAgentsReader()),
         *(LogReader(), HalvesReader(), ShareGptReader(), FinetuneReader()),
     ]

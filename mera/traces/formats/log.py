@@ -31,8 +31,15 @@ class LogReader(Reader):
         if request is None and "messages" in record:
             request, settings = {"messages": record["messages"], "system": record.get("system")}, settings_in(record)
         origin = origin_in(entry, record)
+        origin.episode = _episode(record["episode"]) if "episode" in record else None
         call = read_exchange(origin, request, record.get("response") or first(record, *_RESPONSES), record, settings)
         return (call, *feedback_in(record, origin)) if "feedback" in record else (call,)
+
+
+def _episode(given: Any) -> Json:
+    fields = as_object(given)
+    names = {key: fields[key] for key in ("scenario", "agent", "node") if type(fields.get(key)) is str}
+    return names | {key: n for key in ("seed", "turn") if type(n := fields.get(key)) is int and abs(n) < 2**63}
 
 
 def origin_in(entry: Entry, record: Json) -> Origin:

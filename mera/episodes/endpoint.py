@@ -1,0 +1,58 @@
+"""A model behind an OpenAI-compatible address, such as the gateway's."""
+
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import orjson
+
+from mera.core.chat import Reply, Request
+from mera.core.errors import InputError, MeraError, brief
+from mera.core.values import Json
+from mera.episodes.loop import current_tape
+from mera.episodes.tape import Answered
+from mera.traces.dialects.usage import usage_of
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """It names the tape in `x-mera-tape`, and takes `served_by` from `x-mera-served-by`. It does not retry."""
+
+    base_url: str
+    model: str
+    api_key: str | None = field(default=None, repr=False)
+    options: Json = field(default_factory=dict)
+    """More fields for each request, such as `temperature`."""
+    timeout_seconds: float = 120
+
+    def __post_init__(self) -> None:
+        parts = urlsplit(self.base_url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
+            raise InputError("An endpoint's address is an http or https URL with no login, as in http://HOST:PORT/v1.")
+
+    def __call__(self, request: Request, /) -> Answered:
+        import http.client
+        import urllib.error
+        import urllib.request
+
+        url = f"{self.base_url.rstrip('/')}/chat/completions"
+        body = orjson.dumps({"model": self.model, **self.options, **request.body})
+        sent = urllib.request.Request(url, body, {"content-type": "application/json"})
+        if self.api_key:
+            sent.add_unredirected_header("authorization", f"Bearer {self.api_key}")
+        if tape := current_tape.get():
+            sent.add_header("x-mera-tape", tape)
+        try:
+            with urllib.request.urlopen(sent, timeout=self.timeout_seconds) as response:
+                served_by, raw = response.headers.get("x-mera-served-by", "teacher"), response.read()
+        except urllib.error.HTTPError as error:
+            with error:
+                said = " ".join(error.read(300).decode(errors="replace").split())
+            raise MeraError(f"{url} answered HTTP {error.code}: {said}. Check the model's name and the key.") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise MeraError(f"{url} gave no answer: {brief(error)}. Check that the server is running.") from error
+        try:
+            answer = orjson.loads(raw)
+            reply = Reply.from_message(answer["choices"][0]["message"])
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise MeraError(f"{url} did not answer with a chat completion. Check the address.") from error
+        return Answered(reply, served_by, usage_of(answer.get("usage")))

@@ -1,0 +1,83 @@
+"""Episodes that a command plays: which scenario, and who answers."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from mera.core.chat import Reply, Request
+from mera.core.errors import InputError
+from mera.demo.scenarios import find_scenario
+from mera.episodes import Answered, Endpoint, Environment, Scenario, Tape
+from mera.episodes.loop import Episode, Model
+from mera.workload.folder import Workload
+
+Player = Callable[[Episode, Environment], Tape]
+
+
+def scenario_for(workload: Workload, given: str | None, recorded: str | None = None) -> tuple[str, Scenario]:
+    """A tape's own scenario is used only if it is built in, or the workload's: a file must not choose code to run."""
+    configured = workload.settings.episodes.environment
+    name = given or recorded or configured
+    if name is None:
+        raise InputError("No environment is named. Give --environment NAME, or set episodes.environment.")
+    if ":" in name and name not in (given, configured):
+        raise InputError(
+            f"The tape names {name!r}, which is code to import. If you trust it, give it as --environment."
+        )
+    return name, find_scenario(name)
+
+
+@contextmanager
+def player(workload: Workload, scenario: Scenario, version: str | None, endpoint: Endpoint | None) -> Iterator[Player]:
+    """Finishes episodes with the version's cascade, if one is given, and then the teacher."""
+    with ExitStack() as stack:
+        teacher_of = _teacher(workload, scenario, endpoint, stack)
+        if version is None:
+            yield lambda episode, environment: episode.finish(teacher_of(environment))
+            return
+
+        from mera.runtime.cascade import Cascade
+        from mera.runtime.state import adapter_of, open_state
+
+        registry = workload.registry()
+        found = registry.version(version)
+        folder = workload.states / found.content_hash
+        registry.fetch(found, folder, workload.report_path(found.report_id))
+        state = open_state(folder)
+        cascade = Cascade(state, state.load_model(adapter_of(folder)))
+        runner = stack.enter_context(asyncio.Runner())
+
+        def finish(episode: Episode, environment: Environment) -> Tape:
+            teacher = teacher_of(environment)
+
+            def answer(request: Request) -> Reply | Answered:
+                attempt = runner.run(cascade(request))
+                return teacher(request) if attempt.reply is None else Answered(attempt.reply, attempt.by, attempt.usage)
+
+            return episode.finish(answer)
+
+        yield finish
+
+
+def _teacher(
+    workload: Workload, scenario: Scenario, endpoint: Endpoint | None, stack: ExitStack
+) -> Callable[[Environment], Model]:
+    if endpoint:
+        return lambda environment: endpoint
+    if scenario.teacher:
+        return scenario.teacher
+
+    from mera.workload.teachers import teacher_for
+
+    if (teacher := teacher_for(workload)) is None:
+        raise InputError(
+            "The scenario has no scripted teacher. Give --url and --model, "
+            "or set teacher.base_url, teacher.model and teacher.max_dollars."
+        )
+    stack.callback(teacher.close)
+
+    def ask(request: Request) -> Answered:
+        answer = teacher.ask(request)
+        return Answered(answer.reply, usage=answer.usage)
+
+    return lambda environment: ask

@@ -1,0 +1,81 @@
+import random
+from collections import Counter
+
+import pytest
+
+from mera.core.chat import Reply, Request, ToolCall
+from mera.core.slices import Slice, Usage
+from mera.core.verdict import PASS
+from mera.demo.traffic import generate
+from mera.episodes import Answered, run
+from mera.models.student import Limits
+from mera.train.examples import select_examples
+from tests.episodes.shop import CLERK, LEAD, Till, calling, saying, team_script
+from tests.helpers import skillbook
+
+
+def test_a_file_and_its_log_records_are_the_same_calls(traces, tmp_path):
+    tape = run(LEAD, Till(), team_script(), seed=2, scenario="shop")
+    tape.save(path := tmp_path / "tape.json")
+    assert (traces.add_file(path).slices, traces.add(tape.log_records()).duplicates) == (6, 6)
+    assert traces.sql("SELECT DISTINCT name, score FROM feedback JOIN slices USING (tape_id)") == [("success", 1)]
+    assert traces.sql("SELECT DISTINCT scenario, seed FROM slices") == [("shop", 2)]
+    made = traces.sql("SELECT agent, node FROM steps WHERE role = 'assistant' ORDER BY step")
+    assert made == [(call.agent, call.node) for call in tape.calls]
+
+
+def test_only_the_teachers_answers_count_as_the_teachers(traces, tmp_path):
+    authors = ["student", "teacher", "skill", "edit"]
+    replies = [calling("add", n=1), calling("add", n=2), calling("add", n=3), Reply("done")]
+    answers = [Answered(reply, by, Usage(9, 2, 1)) for reply, by in zip(replies, authors, strict=True)]
+    run(CLERK, Till(), saying(*answers)).save(path := tmp_path / "tape.json")
+    traces.add_file(path)
+    rows = traces.sql("SELECT served_by = 'teacher', input_tokens, cached_tokens FROM slices ORDER BY position")
+    assert rows == [(by == "teacher", 9, 1) for by in authors]
+    assert traces.sql("SELECT score FROM feedback") == [(0,)]
+
+
+def test_a_newer_tape_goes_to_quarantine(traces, tmp_path):
+    tape = run(CLERK, Till(), saying("done"))
+    tape.save(tmp_path / "old.json")
+    tape.model_copy(update={"format_version": 2}).save(tmp_path / "new.json")
+    traces.add_file(tmp_path / "old.json", tmp_path / "new.json")
+    assert traces.sql("SELECT reason FROM quarantine") == [("a tape of format 2, which needs a newer mera-ops",)]
+
+
+def test_traffic_is_put_on_the_same_tapes_without_their_ids(traces):
+    log = list(generate(200))
+    lengths = Counter(record.pop("tape_id") for record in log)
+    random.Random(0).shuffle(log)
+    traces.add(log)
+    assert traces.sql("SELECT count(*) AS n FROM slices GROUP BY tape_id ORDER BY n") == [
+        (n,) for n in sorted(lengths.values())
+    ]
+
+
+class Letters:
+    def prompt(self, chat):
+        return [0]
+
+    def answer(self, text):
+        return [*text.encode()]
+
+
+@pytest.mark.parametrize(
+    ("reply", "learned"),
+    [
+        (Reply("Looking.", (ToolCall("refund", '{ "order": "A1", "amount": 5 }'),)), True),
+        (Reply(tool_calls=(ToolCall("refund", '{"order": "A1\\nB2", "amount": 5}'),)), True),
+        # Written out, this number would be rounded, and the student would learn another call than the tape's.
+        (Reply(tool_calls=(ToolCall("refund", '{"order": "A1", "amount": 123456789012345678901234567}'),)), False),
+        # A blank line starts the next call.
+        (Reply(tool_calls=(ToolCall("refund", "A1\n\nescalate"),)), False),
+    ],
+)
+def test_an_answer_is_training_text_only_if_it_parses_back(traces, reply, learned):
+    traces.add(log := list(generate(60)))
+    slice = Slice("id", "tape", "signature", Request(log[0]["request"]), reply, Usage(1, 1))
+    limits = Limits(prompt_tokens=500, answer_tokens=500)
+    chosen = select_examples([(slice, PASS)], skillbook(traces.dataset()), Letters(), limits)
+    assert chosen.left_out == ({} if learned else {"answer does not parse back from its training text": 1})
+    assert chosen.answers == learned
