@@ -12,6 +12,7 @@ from mera.traces.dialects.parts import tool_call
 from mera.traces.loose import as_list, as_object, at, objects
 
 _CALLS = ("function_call", "custom_tool_call", "tool_use")
+_OPENINGS = ("content_block_start", "response.output_item.added")
 _PIECES = ("response.function_call", "response.custom_tool_call")
 
 
@@ -24,8 +25,9 @@ def replies_in(answer: Json) -> list[Reply]:
 def replies_in_stream(answer: Json, call_events: Sequence[Json]) -> list[Reply]:
     """A Responses stream gives each call twice, as an item and in its last event, and a client may use either."""
     replies = replies_in(answer)
-    if call_events and not replies:
-        raise MalformedError("the stream's answer lacks the calls that its events had")
+    opened = sum(event.get("type") in _OPENINGS for event in call_events)
+    if sum(len(reply.tool_calls) for reply in replies) < max(opened, bool(call_events)):
+        raise MalformedError("the stream's answer lacks a call that its events had")
     items = [event["item"] for event in call_events if event.get("type") == "response.output_item.done"]
     return [*replies, _reply(items)]
 
