@@ -107,8 +107,7 @@ class Episode:
                     usage=answered.usage,
                 )
             )
-            # Providers refuse an assistant message that has neither content nor calls.
-            message = reply.to_message(f"call_{index}") | ({} if reply.tool_calls else {"content": reply.content})
+            message = reply.to_message(f"call_{index}") if reply.tool_calls else _words(reply)
             messages.append(message)
             place = path, node.name, index
 
@@ -160,6 +159,11 @@ class Episode:
         text = self._edits[len(self.steps)] if edited else text
         self.steps.append(Step(kind=kind, text=text, tool=tool, agent=agent, node=node, call=call, edited=edited))
         return text
+
+
+def _words(reply: Reply) -> Json:
+    """Empty words stay a string: providers refuse an assistant message that has neither content nor calls."""
+    return {"role": "assistant", "content": reply.content}
 
 
 def new_id() -> str:

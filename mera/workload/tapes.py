@@ -84,8 +84,8 @@ def _steps(calls: Sequence[Call]) -> Iterator[Step]:
     for index, call in enumerate(calls):
         messages, earlier = call.request.messages, latest.get(call.agent)
         covered = 0 if earlier is None else len(calls[earlier].request.messages) + 1
-        if earlier is not None and messages[1:2] != calls[earlier].request.messages[1:2]:
-            covered = 0  # A new task.
+        if "/" in call.agent and covered > len(messages):
+            covered = 0  # A sub-agent has been given a new task.
         made = (made for message in messages for made in message.get("tool_calls") or ())
         tools = {each["id"]: each["function"]["name"] for each in made}
         node = "" if earlier is None else calls[earlier].node
