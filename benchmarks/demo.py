@@ -1,5 +1,6 @@
 """The demo's time, memory and result, and whether the gateway routes its report split as replay does."""
 
+import argparse
 import json
 import sys
 import tempfile
@@ -38,8 +39,11 @@ def differing_routes(folder: Path, content_hash: str) -> int:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--keep", type=Path, help="A new folder in which to keep the workload.")
+    keep = parser.parse_args().keep
     with tempfile.TemporaryDirectory() as scratch:
-        cycle = run_mera("demo", folder := Path(scratch) / "demo")
+        cycle = run_mera("demo", folder := keep or Path(scratch) / "demo")
         figures = cycle_figures(cycle)
         if figures["verdict"] == "admitted":
             figures["differing_routes"] = differing_routes(folder, cycle.result["report"]["content_hash"])

@@ -10,6 +10,7 @@ import statistics
 import string
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -29,11 +30,15 @@ def records(seed: int = 0) -> Iterator[dict[str, Any]]:
 
     for record in generate(10**9, seed):
         messages, response = record["request"]["messages"], record["response"]
-        # Later requests of the conversation hold these same objects, and so take the new ids with them.
-        for call in response["choices"][0]["message"].get("tool_calls", ()):
-            call["id"] = random_id("call_")
-        if messages[-1]["role"] == "tool":
-            messages[-1]["tool_call_id"] = messages[-2]["tool_calls"][0]["id"]
+        for key in ("tape_id", "episode", "feedback"):  # A plain log, whose tapes have to be rebuilt.
+            record.pop(key, None)
+        if len(messages) == 2:
+            ids: dict[int, str] = defaultdict(lambda: random_id("call_"))
+        for place, message in enumerate([*messages, response["choices"][0]["message"]]):
+            for call in message.get("tool_calls", ()):
+                call["id"] = ids[place]
+            if message["role"] == "tool":
+                message["tool_call_id"] = ids[place - 1]
         sent, received = 300 + 40 * len(messages), rng.randint(10, 40)
         usage = {"prompt_tokens": sent, "completion_tokens": received, "total_tokens": sent + received}
         response |= {"id": random_id("chatcmpl-"), "created": record["timestamp"], "model": "synthetic-help-desk"}

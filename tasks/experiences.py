@@ -6,8 +6,6 @@ from mera.tasks.stage import stage
 from mera.workload.plan import Plan
 
 _STAGE = "Mining experiences"
-_MARGIN_SHARE = 0.25
-"""Of the gate's margin. Experiences answer at every operating point, so their errors leave the student less."""
 
 
 @stage()
@@ -18,9 +16,8 @@ def mine_experiences(plan: Plan) -> Mined:
 def _mine(plan: Plan) -> Mined:
     settings = plan.workload.settings
     progress.report(_STAGE, 0)
-    tolerated = settings.gate.max_quality_drop * _MARGIN_SHARE
-    imported = plan.imported.experiences
-    mined = mine(plan.train, plan.calibrate, plan.data, settings.experiences, tolerated, imported, plan.disabled)
+    margin, imported = settings.gate.max_quality_drop, plan.imported.experiences
+    mined = mine(plan.train, plan.calibrate, plan.data, settings.experiences, margin, imported, plan.disabled)
     found = [experience for some in mined.experiences.values() for experience in some]
     low = sum(experience.action is not None for experience in found)
     progress.report(_STAGE, 1, f"{low:,} that need no model, {len(found) - low:,} plans")

@@ -15,6 +15,8 @@ for name in [name for name in os.environ if name.startswith("MERA_")]:
 
 # Tests download nothing.
 os.environ["MERA_ROUTING__EMBEDDING_MODEL"] = ""
+# Most tests' traffic is so regular that experiences would leave the student nothing to be tested on.
+os.environ["MERA_EXPERIENCES__ENABLED"] = "false"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")

@@ -106,7 +106,7 @@ def state_of(data, verifiers=Verifiers(), **fields):  # noqa: B008
 
 def mined(data, verifiers=Verifiers(), imported=None, disabled=(), **settings):  # noqa: B008
     train, calibrate = (verifiers.verify_recorded(data.splits[split]) for split in ("train", "calibrate"))
-    return mine(train, calibrate, data, ExperienceSettings(**settings), 0.005, imported, disabled)
+    return mine(train, calibrate, data, ExperienceSettings(**settings), 0.02, imported, disabled)
 
 
 def experienced(state, data, **options):

@@ -24,7 +24,14 @@ _NEEDS = {
 _SYLLABLES = ("an", "bo", "cal", "dia", "el", "fin", "gus", "ida", "jo", "kim", "leo", "max", "nia", "ola", "sam")
 YES = ("Yes.", "Yes, please.", "Yes, go ahead.", "OK, go ahead.", "Sure, that works.")
 NO = ("No.", "No, thanks.", "No, I'd rather not.")
-_DECLINES, _MISTYPES = 0.15, 0.04
+_DECLINES, _MISTYPES, _CHATS = 0.15, 0.04, 0.4
+# Small talk is rarely the same twice, so no template covers these messages and they take a model.
+_SMALL_TALK = (
+    ("I am writing from", "I am sitting in", "Greetings from", "I am stuck in", "Sent from"),
+    ("a cold", "a busy", "a quiet", "a tiny", "a noisy", "an old", "a dark", "an empty", "a warm", "a new"),
+    ("train", "cafe", "office", "library", "hotel", "kitchen", "station", "garage", "studio", "school"),
+    ("in Oslo", "in Lima", "in Cairo", "in Perth", "in Rome", "in Seoul", "in Lagos", "in Paris", "in Goa", "in York"),
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -63,5 +70,6 @@ def customer_of(seed: int) -> Customer:
         damaged=rng.randint(2, order.quantity),
     )
     mistyped = rng.random() < _MISTYPES
-    text = rng.choice(_OPENINGS) + rng.choice(_NEEDS[kind][1]).format(**vars(need)) + rng.choice(_CLOSINGS)
+    text = rng.choice(_OPENINGS) + rng.choice(_NEEDS[kind][1]).format(**vars(need))
+    text += (f" {' '.join(map(rng.choice, _SMALL_TALK))}." if rng.random() < _CHATS else "") + rng.choice(_CLOSINGS)
     return Customer(need, None if mistyped else order, text, rng.choice(NO if rng.random() < _DECLINES else YES))

@@ -162,8 +162,8 @@ def notes_on(scores: Scores, data: Dataset, training: TrainingFacts, teacher: Te
         f"on {again:,} slices, which gives the two quality figures. The gate takes it to agree with itself on the "
         "other slices, and the intervals and baselines on all.": again,
         f"Teacher replay stopped early. {stopped}": stopped,
-        f"{scores.ungradable_share:.0%} of calls can't be graded (free text or a cut-off answer). An answer to one counts as "
-        "an error, unless it is the teacher's word for word.": scores.ungradable_share,
+        f"{scores.ungradable_share:.0%} of calls can't be graded (free text or a cut-off answer). An answer to "
+        "one counts as an error, unless it is the teacher's word for word.": scores.ungradable_share,
         "Calls that the champion could have taken are judged on the gateway's holdout, each weighted by one over its "
         "chance of being held out. Only such calls add evidence.": data.sampled,
         f"{data.other_api:,} calls came through /v1/responses or /v1/messages, which the gateway always passes to the "

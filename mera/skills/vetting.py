@@ -16,6 +16,8 @@ from mera.traces.dataset import Dataset
 
 Verified = Sequence[tuple[Slice, Verdict]]
 _LISTED_TAPES, _MOST_EXPERIENCES, _MIN_IMPORTED_TAPES = 5, 500, 2
+_MARGIN_SHARE = 0.25
+"""Experiences answer at every operating point, so what they get wrong is taken from the student's margin."""
 
 
 class Mined(Record, frozen=True):
@@ -41,11 +43,11 @@ def mine(
     calibrate: Verified,
     data: Dataset,
     settings: ExperienceSettings,
-    tolerated_errors: float,
+    margin: float,
     imported: Mapping[str, Sequence[Experience]] | None = None,
     disabled: Collection[str] = (),
 ) -> Mined:
-    """`tolerated_errors` is the share of the calibrate split that all the experiences together may get wrong."""
+    """`margin` is the gate's."""
     if not settings.enabled:
         return Mined()
     learned, held_out, imported = _moves(train, data.failed_tapes), _moves(calibrate, ()), imported or {}
@@ -63,7 +65,7 @@ def mine(
         guards[id] = learn_guards(sound, settings.min_tapes)
 
     # One error says little about its own experience, but much about all those with as little support.
-    allowance = tolerated_errors * sum(slice.weight for slice, _ in calibrate)
+    allowance = _MARGIN_SHARE * margin * sum(slice.weight for slice, _ in calibrate)
     experiences: dict[str, list[Experience]] = defaultdict(list)
     for one in sorted(tried, key=lambda one: -one.experience.evidence.support):
         is_precise = _is_precise(one, held_out[one.signature], settings)
@@ -110,7 +112,7 @@ def _try(
     held_out: Sequence[Move],
     settings: ExperienceSettings,
 ) -> tuple[Experience, float] | None:
-    """With this workload's evidence for it, and the weight of its held-out errors. None if the train split denies it."""
+    """With this workload's evidence, and the weight of its held-out errors. None if the train split denies it."""
     results = [(move, right) for move in train if (right := move.bears_out(experience)) is not None]
     sound = [right for move, right in results if move.succeeded]
     tapes = list(dict.fromkeys(move.slice.tape_id for move, right in results if right and move.succeeded))

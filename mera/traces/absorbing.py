@@ -117,6 +117,8 @@ def _serving(call: Call, row: Json, price: Price) -> Json:
         return {}
     usage = Usage(row["input_tokens"], row["output_tokens"], row["cached_tokens"])
     kept = {key: facts[key] for key in ("id", "served_by", "route", "reason", "state", "version", "key_chance", "api")}
+    if facts["served_by"] == "skill":  # Elsewhere a count of zero means that it is missing.
+        kept |= {"input_tokens": 0, "cached_tokens": 0, "output_tokens": 0, "usage_estimated": False}
     return kept | {
         "verdicts": dumps(facts["verdicts"]),
         "cost": facts["student_cost"] + (price(usage) if facts["served_by"] == "teacher" else 0),

@@ -1,6 +1,3 @@
-import random
-from collections import Counter
-
 import pytest
 
 from mera.core.chat import Reply, Request, ToolCall
@@ -41,16 +38,6 @@ def test_a_newer_tape_goes_to_quarantine(traces, tmp_path):
     tape.model_copy(update={"format_version": 2}).save(tmp_path / "new.json")
     traces.add_file(tmp_path / "old.json", tmp_path / "new.json")
     assert traces.sql("SELECT reason FROM quarantine") == [("a tape of format 2, which needs a newer mera-ops",)]
-
-
-def test_traffic_is_put_on_the_same_tapes_without_their_ids(traces):
-    log = list(generate(200))
-    lengths = Counter(record.pop("tape_id") for record in log)
-    random.Random(0).shuffle(log)
-    traces.add(log)
-    assert traces.sql("SELECT count(*) AS n FROM slices GROUP BY tape_id ORDER BY n") == [
-        (n,) for n in sorted(lengths.values())
-    ]
 
 
 class Letters:

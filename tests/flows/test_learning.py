@@ -30,7 +30,7 @@ max_slices = 400
 trials = 3
 slices = 8
 [grpo]
-max_minutes = 0.03
+max_minutes = 0.15
 [cycles]
 min_gain = 1
 [gate]

@@ -17,7 +17,7 @@ def conversation(name, *texts):
 
 def test_tapes_are_rebuilt_from_a_shuffled_log(traces):
     log = list(generate(200))
-    lengths = Counter(r["response"]["id"].rpartition("-")[0] for r in log)
+    lengths = Counter(record.pop("tape_id") for record in log)
     random.Random(0).shuffle(log)
     traces.add(log)
     assert traces.sql(TAPES) == [(n,) for n in sorted(lengths.values())]

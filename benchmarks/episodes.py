@@ -1,0 +1,78 @@
+"""The demo's state on whole episodes, against illegal actions and near misses; and mining on a public log."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.episodes_illegal import illegal_figures
+from benchmarks.episodes_near_misses import near_miss_figures
+from benchmarks.running import run_mera
+from mera.core.values import Json
+from mera.gate.episodes import EpisodeScores
+from mera.gate.remembering import Remembering
+from mera.runtime.cascade import Cascade
+from mera.runtime.state import adapter_of
+from mera.skills.experiences import ExperienceSettings, Situation, replay
+from mera.skills.vetting import mine
+from mera.traces.splits import HELD_OUT
+from mera.verify.agreement import agreement
+from mera.verify.verifiers import Verifiers, grade_reply
+from mera.workload.arenas import arena_for
+from mera.workload.folder import Workload
+
+EPISODES = 1000
+PUBLIC_LOG = Path("traces/openai-finetune/foundry-zava-multiturn.jsonl")
+
+
+def help_desk_figures(folder: Path) -> Json:
+    """Seeds from 0 up are neither the traffic's nor the gate's."""
+    workload = Workload.open(folder)
+    _, state, report = workload.open_version(None)
+    arena = arena_for(workload.settings, None, report.prices, None)
+    assert arena
+    model = Remembering(state.load_model(adapter_of(workload.states / report.content_hash)))
+    own, teachers = (arena.play(who, range(EPISODES), "") for who in (Cascade(state, model), None))
+    played = EpisodeScores.of(own, teachers, 0.05).model_dump()
+    return {"verdict": report.verdict} | played | illegal_figures(state) | near_miss_figures(state)
+
+
+def mining_figures(log: Path, folder: Path) -> Json:
+    """On the gate and report splits. The calibrate split has vetted the experiences, so it is not held out."""
+    run_mera("init", folder)
+    run_mera("-C", folder, "ingest", log.resolve())
+    workload = Workload.open(folder)
+    data, verifiers = workload.dataset(workload.snapshot()), Verifiers()
+    train, calibrate = (verifiers.verify_recorded(data.splits[split]) for split in ("train", "calibrate"))
+    mined = mine(train, calibrate, data, ExperienceSettings(), workload.settings.gate.max_quality_drop).experiences
+    held_out, right = [slice for split in HELD_OUT[1:] for slice in data.splits[split]], []
+    for slice in held_out:
+        if found := replay(mined.get(slice.signature, ()), Situation.of(slice.request)):
+            right.append(grade_reply(agreement, slice.request, found[1], slice.output).outcome == "pass")
+    return {
+        "zava_train_tapes": len({slice.tape_id for slice, _ in train}),
+        "zava_experiences": [str(experience) for some in mined.values() for experience in some],
+        "zava_held_out_tapes": len({slice.tape_id for slice in held_out}),
+        "zava_held_out_calls": len(held_out),
+        "zava_share": len(right) / len(held_out),
+        "zava_precision": sum(right) / len(right) if right else None,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--demo", type=Path, help="A folder that `mera demo` made. Unset: the demo is run first.")
+    arguments = parser.parse_args()
+    if not (log := arguments.data / PUBLIC_LOG).exists():
+        sys.exit(f"{log} is missing. docs/experiences.md says where it is from; name its folder with --data.")
+    with tempfile.TemporaryDirectory() as scratch:
+        mined = mining_figures(log, Path(scratch) / "zava")
+        if not arguments.demo:
+            run_mera("demo", Path(scratch) / "demo")
+        print(json.dumps(help_desk_figures(arguments.demo or Path(scratch) / "demo") | mined))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,236 @@
+"""Mining, vetting and replaying experiences, from a lake to the cascade's answer."""
+
+import asyncio
+import json
+import random
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mera.core.chat import Reply, Request
+from mera.core.errors import InputError
+from mera.routing.router import OperatingPoint
+from mera.runtime.cascade import Cascade
+from mera.skills.facts import Bounds, kind_of, split_values, wording
+from mera.skills.store import Shared
+from mera.traces.splits import split_of
+from mera.verify.history import History
+from tests.helpers import ScriptedModel, Traces, calls, experienced, mined, record, state_of, tool
+
+TOOLS = [
+    tool("find_user", ["email"], email="string"),
+    tool("list_orders", ["user"], user="string"),
+    tool("unlock", ["user"], user="string"),
+    tool("note", ["text"], text="string"),
+]
+WORDS = "red green blue late lost torn damp cold slow loud".split()  # noqa: SIM905
+
+
+def talk(said, *turns, tools=TOOLS):
+    """Each turn is a reply and its tool's result."""
+    messages = [{"role": "system", "content": "Help."}, {"role": "user", "content": said}]
+    for number, (reply, result) in enumerate(turns):
+        messages.append(reply.to_message(f"c{number}"))
+        messages.append({"role": "tool", "tool_call_id": f"c{number}_0", "content": json.dumps(result)})
+    return Request({"model": "big", "messages": messages, "tools": tools})
+
+
+def found(n, state="active", **more):
+    return calls("find_user", email=f"p{n}@shop.example"), {"id": f"U{n}", "state": state, "name": f"N{n}x"} | more
+
+
+def tape(n, then=None, **extra):
+    """The user is looked up. A locked one is unlocked; an active one's orders are listed and a note is made."""
+    rng = random.Random(n)
+    said = f"My address is p{n}@shop.example" if n % 4 else f"p{n}@shop.example {n}x"
+    turns = [found(n, "locked" if n % 3 == 0 else "active")]
+    turns.append((then or calls("unlock" if n % 3 == 0 else "list_orders", user=f"U{n}"), {"ok": True}))
+    turns += [] if n % 3 == 0 else [(calls("note", text=" ".join(rng.sample(WORDS, 3))), {"ok": True})]
+    replies = [*(reply for reply, _ in turns), Reply(f"All done for U{n}.")]
+    return [record(talk(said, *turns[:i]), r, tape_id=f"t{n}", timestamp=n, **extra) for i, r in enumerate(replies)]
+
+
+def lake(folder, tapes):
+    traces = Traces(folder)
+    traces.add([call for one in tapes for call in one])
+    return traces.dataset()
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return lake(tmp_path_factory.mktemp("experiences"), map(tape, range(1000, 1200)))
+
+
+@pytest.fixture(scope="module")
+def state(data):
+    return experienced(state_of(data), data).at(OperatingPoint())
+
+
+def ask(state, request, script=lambda text: ""):
+    model = ScriptedModel(script)
+    return asyncio.run(Cascade(state, model)(request)), model.chats
+
+
+def all_of(found):
+    return [experience for some in found.experiences.values() for experience in some]
+
+
+@pytest.mark.parametrize(
+    ("asked", "reply"),
+    [
+        (talk("my  address is p7@shop.example."), calls("find_user", email="p7@shop.example")),
+        (talk("Anything at all", found(7777)), calls("list_orders", user="U7777")),
+        (talk("Anything at all", found(7777, "locked")), calls("unlock", user="U7777")),
+        (talk("?", found(7777, "locked"), (calls("unlock", user="U7777"), {"ok": True})), Reply("All done for U7777.")),
+    ],
+)
+def test_a_step_is_answered_with_no_model_and_this_conversations_values(state, asked, reply):
+    attempt, chats = ask(state, asked)
+    assert (attempt.by, attempt.usage, chats) == ("skill", None, [])
+    assert attempt.reply.content == reply.content
+    assert [(c.name, c.parsed) for c in attempt.reply.tool_calls] == [(c.name, c.parsed) for c in reply.tool_calls]
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        talk("My address is not p7@shop.example"),
+        talk("My address is p7@shop.example. Don't look it up."),
+        talk("My address is 12345"),
+        talk("My address is p7@shop.example", tools=[tool("find_user", email="string", shop="string"), *TOOLS[1:]]),
+        talk("x", found(7777, "banned")),
+        talk("x", found(7777, warning="fraud")),
+        talk("x", found(7777, id="U7777; drop all")),
+        talk("x", (found(7777)[0], {"error": "no such user"})),
+        talk("x", found(7777, "locked"), (calls("unlock", user="U1111"), {"ok": True})),
+        Request(talk("x", found(7777)).body | {"tool_choice": "none"}),
+        Request(talk("x", found(7777)).body | {"max_tokens": 5}),
+        Request(talk("x", found(7777)).body | {"n": 2}),
+        Request({"tools": TOOLS, "messages": talk("x", found(7777)).messages[:-1]}),
+    ],
+)
+def test_any_doubt_falls_back(state, asked):
+    assert ask(state, asked)[0].reply is None
+
+
+def test_a_state_that_the_gate_gave_no_point_replays_nothing(state):
+    assert ask(state.at(None), talk("x", found(7777)))[0].reply is None
+
+
+def test_where_the_arguments_take_a_model_the_student_gets_the_plan(state):
+    asked = talk("x", found(7777), (calls("list_orders", user="U7777"), {"ok": True}))
+    attempt, (chat,) = ask(state, asked, lambda text: "note\ntext: red late")
+    assert attempt.by == "student"
+    assert attempt.reply.tool_calls[0].name == "note"
+    assert chat[0].text.endswith("\nPlan: note.")
+    assert "Plan:" not in state.skillbook.bare.prompt_for(asked)[1][0].text
+
+
+def test_nothing_of_one_persons_is_kept(tmp_path):
+    """One busy user makes every call, so their values recur as often as anything does."""
+    said = "Charge card 4000123 for kim77@shop.example"
+    result = {"id": "U4242", "state": "active", "orders": {"W998877": {"total": 183.27}}, "balance": 183.27}
+    first, second = calls("find_user", email="kim77@shop.example"), calls("note", text="secret 5550199")
+    tapes = [
+        [
+            record(talk(said), first, f"a{n}", tape_id=f"t{n}"),
+            record(talk(said, (first, result)), second, tape_id=f"t{n}"),
+        ]
+        for n in range(40)
+    ]
+    found = mined(lake(tmp_path, tapes))
+    assert {bool(experience.action) for experience in all_of(found)} == {True, False}
+    kept = Shared.of(found.experiences).model_dump_json() + json.dumps(found.model_dump(mode="json")["guards"])
+    assert not re.search("4000123|kim77|4242|998877|183|5550199", kept)
+
+
+def test_failed_tapes_teach_nothing_and_lower_the_success_rate(tmp_path):
+    bad = [tape(n, calls("unlock", user="root"), feedback={"success": 0}) for n in range(1201, 1500, 3)]
+    data = lake(tmp_path, [*map(tape, range(1000, 1200)), *bad])
+    found = all_of(mined(replace(data, splits=data.splits | {"calibrate": []})))
+    assert "root" not in "".join(map(str, found))
+    (listing,) = [e for e in found if "⇒ list_orders" in str(e)]
+    assert 0.4 < listing.evidence.success_rate < 0.7
+    assert listing.evidence.support > 60
+    assert {split_of(id) for id in listing.evidence.tapes} == {"train"}
+
+
+@pytest.mark.parametrize("split", ["train", "calibrate"])
+def test_what_the_teacher_does_not_always_do_is_no_experience(data, tmp_path, split):
+    inside = {s.request.messages[1]["content"] for s in data.splits[split]}
+    odd = [n for n in range(1000, 1200) if n % 3 and any(f"p{n}@" in text for text in inside)][:6]
+    tapes = [tape(n, calls("unlock", user=f"U{n}") if n in odd else None) for n in range(1000, 1200)]
+    texts = [str(experience) for experience in all_of(mined(lake(tmp_path, tapes))) if experience.opening is None]
+    assert any("⇒ find_user" in str(e) for e in all_of(mined(data)))
+    assert not any("⇒ list_orders" in text for text in texts)
+
+
+def test_a_disabled_experience_keeps_its_id_in_the_next_cycle_and_stays_out(data, tmp_path):
+    (unlock,) = [e for e in all_of(mined(data)) if "⇒ unlock" in str(e)]
+    later = lake(tmp_path, map(tape, range(2000, 2100)))
+    assert unlock.id in {e.id for e in all_of(mined(later))}
+    assert not any("⇒ unlock" in str(e) for e in all_of(mined(later, disabled={unlock.id})))
+
+
+def test_an_import_counts_only_where_this_workloads_tapes_bear_it_out(data, tmp_path):
+    theirs = Shared.of(mined(data).experiences).model_dump_json()
+    assert "t1" not in theirs
+    honest, forged = (Shared.model_validate_json(t).experiences for t in (theirs, theirs.replace("my address", "psst")))
+    few = lake(tmp_path, map(tape, range(3000, 3040)))
+    assert not all_of(mined(few, min_tapes=500))
+    kept = all_of(mined(few, min_tapes=500, imported=honest))
+    assert any("my address" in str(e) for e in kept)
+    assert all(e.evidence.imported and e.evidence.support <= 40 for e in kept)
+    assert mined(few, min_tapes=500, imported=forged).imports_left_out == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_shared_file_reads_as_editors_save_it(data, tmp_path, encoding):
+    shared, path = Shared.of(mined(data).experiences), tmp_path / "shared.json"
+    path.write_text(shared.model_dump_json(indent=2).replace("\n", "\r\n"), encoding=encoding)
+    assert Shared.read(path) == shared
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "can't be imported"),
+        ("{}", "holds no experiences"),
+        ("[" * 5000, "can't be imported"),
+        ('{"format_version": 2}', "format_version"),
+        ('{"experiences": {"a": [{"plan": ["x"]}]}}', "an opening or steps"),
+        ('{"experiences": {"a": [{"steps": [{"tool": "x"}], "plan": ["x"], "code": "import os"}]}}', "a.0.code"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
+    (path := tmp_path / "shared.json").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        Shared.read(path)
+
+
+@given(st.text(st.sampled_from("ab9@#.,-_ {}é\n"), max_size=40))
+def test_a_text_splits_into_parts_without_values_that_join_back(text):
+    parts, values = split_values(text)
+    assert "".join(part + value for part, value in zip(parts, (*values, ""), strict=True)) == text
+    assert not re.search(r"\d", wording(text))
+
+
+@given(st.lists(st.integers(-(10**18), 10**18) | st.floats(allow_nan=False, allow_infinity=False), min_size=1))
+def test_bounds_allow_every_number_that_they_were_learned_from(numbers):
+    bounds = Bounds.around([(str(n), number) for n, number in enumerate(numbers)], 1, 1)
+    assert all(map(bounds.allow, numbers))
+    assert not any(map(bounds.allow, (True, "1", None)))
+
+
+def test_a_kind_keeps_the_form_of_a_value_and_none_of_its_digits():
+    assert kind_of("Order #W0032109 of kim@shop.example") == "Order <#A9999999> of <e-mail>"
+
+
+def test_results_are_paired_with_their_calls_by_id():
+    both = Reply(tool_calls=(*calls("unlock", user="a").tool_calls, *calls("note", text="b").tool_calls))
+    results = [{"role": "tool", "tool_call_id": f"c_{n}", "content": str(n)} for n in (1, 0)]
+    history = History.of(Request({"messages": [{"role": "user", "content": "x"}, both.to_message("c"), *results]}))
+    assert {done.tool: done.result for done in history.since} == {"unlock": 0, "note": 1}
