@@ -7,12 +7,14 @@ from mera.episodes.endpoint import Endpoint
 from mera.episodes.loop import run, run_async
 from mera.episodes.replaying import ReplayError, fork, replay, resume
 from mera.episodes.tape import Answered, Step, Tape
+from mera.skills.programs.library import Library
 
 __all__ = [
     "Agent",
     "Answered",
     "Endpoint",
     "Environment",
+    "Library",
     "Node",
     "ReplayError",
     "Reply",

@@ -8,6 +8,7 @@ from typing import Protocol
 from mera.core.chat import Reply, Request
 from mera.core.errors import InputError
 from mera.core.values import Json
+from mera.skills.programs.library import Library
 
 ScriptedTeacher = Callable[[Request], Reply]
 
@@ -60,6 +61,8 @@ class Agent:
     """Each is offered as a tool that takes a `task`. It sees only that task and its own steps."""
     description: str = ""
     """What an agent that delegates to this one is told about it."""
+    library: Library | None = None
+    """Programs over its tools. The public ones are offered as tools too."""
 
     def __post_init__(self) -> None:
         if all(node.thinks for node in self.nodes):
@@ -71,13 +74,16 @@ class Agent:
             raise InputError(f"A tool of the agent {self.name!r} has no name. Write each as {form}.") from None
         if twice := sorted({name for name in names if names.count(name) > 1}):
             raise InputError(f"The agent {self.name!r} has two tools or sub-agents named {twice[0]!r}. Rename one.")
+        if keeper := next((sub.name for sub in self.sub_agents if sub.library), None):
+            raise InputError(f"The sub-agent {keeper!r} has a library, and a tape has one. Give it to {self.name!r}.")
 
     @cached_property
     def offered(self) -> list[Json]:
-        """Its tools, and one for each sub-agent."""
+        """Its tools, and one for each public program and each sub-agent."""
         text = {"type": "string"}
         return [
             *self.tools,
+            *(self.library.tools if self.library else ()),
             *(tool(sub.name, sub.description or "Delegate a task.", task=text) for sub in self.sub_agents),
         ]
 

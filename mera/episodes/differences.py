@@ -45,6 +45,8 @@ def step_difference(recorded: Sequence[Step], replayed: Sequence[Step], start: i
             return Difference(index, f"the {old.kind}", str(old), str(new))
         if (old.agent, old.node) != (new.agent, new.node):
             return Difference(index, "its agent or node", f"{old.agent} {old.node}", f"{new.agent} {new.node}")
+        if old.stack != new.stack:
+            return Difference(index, "its call stack", " > ".join(old.stack), " > ".join(new.stack))
     return None
 
 

@@ -1,9 +1,11 @@
 """The agent loop. It is a generator that yields requests, so that sync and async models and replay all share it."""
 
+import asyncio
 import uuid
 from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from itertools import cycle
 from typing import Literal
 
@@ -12,11 +14,15 @@ from mera.core.errors import InputError
 from mera.core.values import Json, dumps
 from mera.episodes.agent import Agent, Environment
 from mera.episodes.arguments import fault_in
+from mera.episodes.programs import Programs
 from mera.episodes.tape import Answered, Call, Step, Tape
+from mera.verify.performing import StoppedError
 
 Model = Callable[[Request], Reply | Answered]
 AsyncModel = Callable[[Request], Awaitable[Answered]]
 MAX_CALLS = 64
+_Place = tuple[str, str, int]
+"""The agent, the node and the model call that a step comes from."""
 current_tape: ContextVar[str | None] = ContextVar("current_tape", default=None)
 """The id of the tape that a model is being called for."""
 
@@ -36,6 +42,7 @@ class Episode:
         self._environment, self._blank, self._max_calls, self._edits = environment, blank, max_calls, edits or {}
         self._ended = False
         self._success: bool | None = None
+        self._library = agent.library.version if agent.library else None
         self._moves = self._play(agent)
         self.request = next(self._moves, None)
         """What the model is to answer next. None once the episode is over."""
@@ -61,12 +68,16 @@ class Episode:
     async def finish_async(self, model: AsyncModel) -> Tape:
         with self._current():
             while self.request is not None:
-                self.advance(await model(self.request))
+                answer = await model(self.request)
+                if self._library:  # A program waits on its sandbox.
+                    await asyncio.to_thread(self.advance, answer)
+                else:
+                    self.advance(answer)
         return self.tape()
 
     def tape(self) -> Tape:
         so_far = {"steps": tuple(self.steps), "calls": tuple(self.calls), "success": self._success}
-        return self._blank.model_copy(update=so_far)
+        return self._blank.model_copy(update=so_far | {"library": self._library})
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -88,6 +99,7 @@ class Episode:
     def _work(self, agent: Agent, path: str, task: str, delegated: bool) -> Generator[Request, Answered, str | None]:
         """A sub-agent's closing words, or None where the episode stopped first."""
         messages: list[Json] = [{"role": "system", "content": agent.instructions}, {"role": "user", "content": task}]
+        programs = Programs(agent.library, agent.tools, messages) if agent.library else None
         for node in cycle(agent.nodes):
             if self._ended or len(self.calls) >= self._max_calls:
                 break
@@ -117,7 +129,8 @@ class Episode:
                 for call in reply.tool_calls:
                     self._note("action", call.arguments, call.name, *place)
                 for call, made in zip(reply.tool_calls, message["tool_calls"], strict=True):
-                    if self._ended or (result := (yield from self._run(call, request, agent, path))) is None:
+                    running = self._run(made["id"], call, request, agent, place, programs)
+                    if self._ended or (result := (yield from running)) is None:
                         return None
                     result = self._note("observation", result, call.name, *place)
                     messages.append({"role": "tool", "tool_call_id": made["id"], "content": result})
@@ -134,15 +147,30 @@ class Episode:
         return None
 
     def _run(
-        self, call: ToolCall, request: Request, agent: Agent, path: str
+        self, id: str, call: ToolCall, request: Request, agent: Agent, place: _Place, programs: Programs | None
     ) -> Generator[Request, Answered, str | None]:
         if fault := fault_in(call, request):
             return dumps({"error": fault})
-        # Parsed again, so that an environment which changes its arguments can't change the record.
-        arguments = ToolCall(call.name, call.arguments).parsed or {}
         if sub := next((sub for sub in agent.sub_agents if sub.name == call.name), None):
-            return (yield from self._work(sub, f"{path}/{sub.name}", arguments["task"], delegated=True))
-        result = self._environment.call(call.name, arguments)
+            return (yield from self._work(sub, f"{place[0]}/{sub.name}", (call.parsed or {})["task"], delegated=True))
+        if programs and call.name in programs:
+            seen = next(s for s in reversed(self.steps) if s.kind == "observation" and (s.tool or "") not in programs)
+            shown = programs.call(id, call, seen.text, partial(self._act_for_program, place))
+            return None if self._ended else shown
+        if programs and (refusal := programs.refusal(call)):
+            return dumps({"error": f"refused: {refusal}"})
+        return self._act(call)
+
+    def _act_for_program(self, place: _Place, action: ToolCall, stack: tuple[str, ...]) -> str:
+        self._note("action", action.arguments, action.name, *place, stack)
+        result = self._note("observation", self._act(action), action.name, *place, stack)
+        if self._ended:
+            raise StoppedError("the episode is over")
+        return result
+
+    def _act(self, call: ToolCall) -> str:
+        # Parsed again, so that an environment which changes its arguments can't change the record.
+        result = self._environment.call(call.name, ToolCall(call.name, call.arguments).parsed or {})
         self._ended = self._environment.is_over()
         return result if isinstance(result, str) else dumps(result)
 
@@ -154,10 +182,11 @@ class Episode:
         agent: str,
         node: str,
         call: int | None,
+        stack: tuple[str, ...] = (),
     ) -> str:
         edited = kind == "observation" and len(self.steps) in self._edits
         text = self._edits[len(self.steps)] if edited else text
-        self.steps.append(Step(kind=kind, text=text, tool=tool, agent=agent, node=node, call=call, edited=edited))
+        self.steps.append(Step(kind=kind, text=text, tool=tool, agent=agent, node=node, call=call, edited=edited, stack=stack))
         return text
 
 

@@ -79,6 +79,8 @@ def branch(
             raise InputError(f"Step {at} is an observation, which no model gave. Replace it with text.")
         kept = tape.prefix(at)
         edits = _edits(kept) | ({} if edit is None else {at: edit})
+    elif step.stack and isinstance(edit, str):
+        raise InputError(f"Step {at} is an action of the program {step.stack[0]}. Edit the program, or the call of it.")
     else:
         first = _first_step(tape, step.call)
         kept = tape.prefix(first)

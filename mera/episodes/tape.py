@@ -35,6 +35,8 @@ class Step(Record, frozen=True):
     """The index of the model call that made it or led to it. None for the opening observation."""
     edited: bool = False
     """An observation that a fork put in the place of the environment's."""
+    stack: tuple[str, ...] = ()
+    """For a program's action and its result: the programs that were running, outermost first."""
 
     def __str__(self) -> str:
         return f"{self.kind} {self.tool}: {self.text}" if self.tool else f"{self.kind}: {self.text}"
@@ -64,6 +66,8 @@ class Tape(Document, frozen=True):
     """None for a conversation in the lake that no environment played."""
     success: bool | None = None
     """None where the episode is unfinished, or its environment can't judge it."""
+    library: str | None = None
+    """The version of the agent's library."""
     steps: tuple[Step, ...] = ()
     calls: tuple[Call, ...] = ()
 

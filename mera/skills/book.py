@@ -13,6 +13,7 @@ from mera.models.protocol import Chat
 from mera.models.render import render
 from mera.skills.experiences import Experience, plan_for
 from mera.skills.guards import ToolGuard
+from mera.skills.programs.library import Library
 from mera.traces.privacy.finding import Kind
 from mera.traces.signatures import Matcher, Signature
 from mera.verify.stand_ins import check_stand_ins
@@ -92,6 +93,8 @@ class SkillBook(Record, frozen=True):
     """By signature."""
     redacted: tuple[Kind, ...] = ()
     """The kinds of value that had stand-ins in the traces."""
+    library: Library | None = None
+    """Only one that the gate has passed. The agent runs it, not the cascade."""
 
     def prompt_for(self, request: Request) -> tuple[Skill, Chat] | None:
         """The one way from a request to the student's prompt. None for an unknown signature."""
@@ -112,7 +115,7 @@ class SkillBook(Record, frozen=True):
         return any(experience.action for skill in self.skills.values() for experience in skill.experiences)
 
     def with_skills(self, skills: dict[str, Skill]) -> "SkillBook":
-        return SkillBook(skills=skills, redacted=self.redacted)
+        return SkillBook(skills=skills, redacted=self.redacted, library=self.library)
 
     @cached_property
     def bare(self) -> "SkillBook":

@@ -61,7 +61,7 @@ class History:
                 if not ids or (own not in ids and len(ids) > 1):
                     return None
                 _, tool, arguments = waiting.pop(ids.index(own) if own in ids else 0)
-                done.append(Done(tool, arguments, _parsed(text_of(message))))
+                done.append(Done(tool, arguments, parsed_result(text_of(message))))
             elif waiting:
                 return None
             elif role == "assistant":
@@ -79,7 +79,7 @@ class History:
         return cls(tuple(done[:start]), asked, said, tuple(done[start:]), user_messages < 2, bool(spoken))
 
 
-def _parsed(text: str) -> Any:
+def parsed_result(text: str) -> Any:
     if (container := parse_container(text)) is not None:
         return container
     if len(text) > 100:

@@ -1,0 +1,1 @@
+"""Skills as programs: the library, and the inducers that write it. See docs/programs.md."""
