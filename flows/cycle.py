@@ -13,6 +13,7 @@ from mera.tasks.experiences import mine_experiences
 from mera.tasks.gate import replay_gate
 from mera.tasks.grpo import reinforce_adapter
 from mera.tasks.ingest import ingest_paths, ingest_sources, plan_cycle, plan_if_due
+from mera.tasks.programs import induce_programs
 from mera.tasks.register import register_candidate
 from mera.tasks.release import offer_candidate
 from mera.tasks.report import write_report
@@ -53,6 +54,7 @@ def scheduled_cycle(folder: Path) -> State[None]:
 def _adapt(plan: Plan) -> tuple[int, Report]:
     """In this order the adapter sees the current skills, and the router sees the current student."""
     with plan.underway():
+        slept = induce_programs(plan)
         course = Course(plan, replay_teacher(plan), mine_experiences(plan))
         while course.next_cycle():
             skillbook = update_skillbook(course)
@@ -65,7 +67,7 @@ def _adapt(plan: Plan) -> tuple[int, Report]:
                 and (reinforced := reinforce_adapter(course, trained))
             ):
                 course.add(reinforced, fit_router(course, reinforced))
-        judged = replay_gate(course)
+        judged = replay_gate(course, slept)
         report = write_report(course, judged, search)
         version = register_candidate(plan, report)
         offer_candidate(plan.workload, version)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from mera.gate.candidate import Contender, judge
+from mera.gate.programs import Slept
 from mera.runtime.state import save_state
 from mera.tasks.stage import stage
 from mera.tasks.workers import students
@@ -10,23 +11,25 @@ from mera.workload.course import Course
 from mera.workload.releasing import Releases
 from mera.workload.reporting import Judged
 from mera.workload.second_answers import second_answers
+from mera.workload.sleeping import with_programs
 
 
 @stage()
-def replay_gate(course: Course) -> Judged:
-    return course.plan.once("gate", Judged, lambda: _judge(course))
+def replay_gate(course: Course, slept: Slept | None = None) -> Judged:
+    return course.plan.once("gate", Judged, lambda: _judge(course, slept))
 
 
-def _judge(course: Course) -> Judged:
+def _judge(course: Course, slept: Slept | None) -> Judged:
     plan, workload, best = course.plan, course.plan.workload, course.best
     Releases(workload).sync(may_replay=False)  # So that an alias just moved in MLflow counts.
     live = workload.live.read().champion
-    if best.calibration.routing.points:  # With none, nothing can be admitted, so the look is free.
+    if best.calibration.routing.points or (slept and slept.libraries):  # With neither, the look is free.
         workload.ledger.record(plan.look, plan.cycle.id)
     again = second_answers(plan.look.slices, plan.teacher, plan.verifiers.check(), plan.grading.grade)
     with students(workload) as load:
+        candidate = load(best.trained.state, course.folder(best.trained.adapter))
         judgement = judge(
-            load(best.trained.state, course.folder(best.trained.adapter)),
+            candidate,
             best.calibration.routing,
             Contender.stored(workload.states / live.content_hash, load) if live else None,
             plan.look,
@@ -37,6 +40,8 @@ def _judge(course: Course) -> Judged:
             workload.replays,
             plan.arena,
         )
+        judgement, programs = with_programs(plan, slept, judgement, candidate) if slept else (judgement, None)
     content_hash = save_state(judgement.state, course.folder(best.trained.adapter), workload.states).name
     workload.lineage.record(content_hash, plan.data, plan.look)
-    return Judged(judgement=judgement, content_hash=content_hash, parent=live.version if live else None, again=again)
+    parent = live.version if live else None
+    return Judged(judgement=judgement, content_hash=content_hash, parent=parent, again=again, programs=programs)

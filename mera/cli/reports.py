@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from mera.cli.programs import programs_text
 from mera.cli.text import WIDTH, table_text
 from mera.core.values import Json
 
@@ -43,6 +44,8 @@ def report_text(version: int, report: "Report") -> str:
         lines.append(f"  {'Break-even':<16} learning is paid for after {when}")
     if report.episodes:
         lines += ["", _episodes_text(report.episodes)]
+    if report.programs:
+        lines += ["", programs_text(report.programs)]
     if len(report.cycles) > 1:
         lines += ["", _cycles_text(report)]
     notes = (textwrap.fill(note, WIDTH, initial_indent="- ", subsequent_indent="  ") for note in report.notes)

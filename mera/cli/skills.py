@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING
 import click
 
 from mera.cli.experiences import COMMANDS
+from mera.cli.programs import library, library_changes, library_shown
 from mera.cli.session import Session, command
 from mera.core.values import Json
 
 if TYPE_CHECKING:
     from mera.gate.report import Report
-    from mera.skills.book import Skill
+    from mera.skills.book import Skill, SkillBook
     from mera.workload.folder import Workload
 
 
 @command
 @click.argument("version", required=False)
 def show(session: Session, version: str | None) -> None:
-    """Show a version's skills, and what was measured of each line. The default is the newest version."""
+    """Show a version's skills and programs, and what was measured of each line. The default is the newest version."""
     with session.workload() as workload:
         number, book, report = _open(workload, version)
     chosen = next((facts.cycle for facts in report.cycles if facts.chosen), 0)
@@ -32,9 +33,11 @@ def show(session: Session, version: str | None) -> None:
                 {"cycle": cycle} | c.model_dump(exclude={"signature"}) for cycle, c in changes if c.signature == id
             ]
         }
-        for id, skill in book.items()
+        for id, skill in book.skills.items()
     ]
-    session.show({"version": number, "skills": shown}, "\n\n".join([f"Version {number}", *map(_skill_text, shown)]))
+    programs, listings = library_shown(book.library)
+    text = "\n\n".join([f"Version {number}", *map(_skill_text, shown), *listings])
+    session.show({"version": number, "skills": shown} | programs, text)
 
 
 @command
@@ -43,7 +46,9 @@ def show(session: Session, version: str | None) -> None:
 def diff(session: Session, old: str, new: str | None) -> None:
     """Show how the skills changed from one version to another. NEW is the newest by default."""
     with session.workload() as workload:
-        (old_number, before, _), (new_number, after, _) = _open(workload, old), _open(workload, new)
+        (old_number, old_book, _), (new_number, new_book, _) = _open(workload, old), _open(workload, new)
+    before, after = old_book.skills, new_book.skills
+    programs, listings = library_changes(old_book.library, new_book.library)
     changed, texts = [], []
     for id in sorted(before.keys() | after.keys()):
         was, now = _pieces(before.get(id)), _pieces(after.get(id))
@@ -53,18 +58,18 @@ def diff(session: Session, old: str, new: str | None) -> None:
             changed.append({"signature": id, "change": change, "added": added, "removed": removed})
             lines = (line for line in difflib.ndiff(was, now) if not line.startswith("?"))
             texts.append("\n".join([f"{id}: {change}", *(line.replace("\n", f"\n{line[0]}   ") for line in lines)]))
-    text = "\n\n".join(texts) or f"Versions {old_number} and {new_number} have the same skills."
-    session.show({"old": old_number, "new": new_number, "skills": changed}, text)
+    text = "\n\n".join(texts + listings) or f"Versions {old_number} and {new_number} have the same skills."
+    session.show({"old": old_number, "new": new_number, "skills": changed, "programs": programs}, text)
 
 
 skills = click.Group(
-    "skills", [show, diff, *COMMANDS.values()], help="Inspect the SkillBook, and manage its experiences."
+    "skills", [show, diff, library, *COMMANDS.values()], help="Inspect the SkillBook, and manage its experiences."
 )
 
 
-def _open(workload: "Workload", version: str | None) -> "tuple[int, dict[str, Skill], Report]":
+def _open(workload: "Workload", version: str | None) -> "tuple[int, SkillBook, Report]":
     number, state, report = workload.open_version(version)
-    return number, state.skillbook.skills, report
+    return number, state.skillbook, report
 
 
 def _pieces(skill: "Skill | None") -> list[str]:

@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 _OUTCOMES = {True: "succeeded", False: "failed", None: "not judged"}
 _environment = click.option("--environment", metavar="NAME", help="help-desk, babyai or module:function.")
+_library = click.option("--library", type=click.Path(path_type=Path), help="Give the agent the programs in this file.")
 
 
 def _model_options(function: Callable[..., None]) -> Callable[..., None]:
     options = (
         _environment,
+        _library,
         click.option("--version", metavar="VERSION", help="Let this version answer what it can, before the teacher."),
         click.option("--url", metavar="URL", help="Ask this OpenAI-compatible endpoint in the teacher's place."),
         click.option("--model", metavar="NAME", help="The model at --url. The default is teacher.model."),
@@ -86,7 +88,8 @@ def diff(session: Session, old: str, new: str) -> None:
 @command
 @click.argument("names", metavar="TAPE...", nargs=-1, required=True)
 @_environment
-def replay(session: Session, names: tuple[str, ...], environment: str | None) -> None:
+@_library
+def replay(session: Session, names: tuple[str, ...], environment: str | None, library: Path | None) -> None:
     """Play tapes again with no model call, and name the first step that differs. Exits with 1 if one does."""
     from mera import episodes
     from mera.workload.playing import scenario_for
@@ -95,7 +98,7 @@ def replay(session: Session, names: tuple[str, ...], environment: str | None) ->
     with session.workload() as workload:
         for name in map(str, _files(session, names)):
             tape = _open(session, name, workload)
-            _, scenario = scenario_for(workload, environment, tape.scenario)
+            _, scenario = scenario_for(workload, environment, tape.scenario, library)
             _require_playable(session, name, tape, scenario.agent)
             try:
                 episodes.replay(tape, scenario.agent, scenario.environment())
@@ -123,6 +126,7 @@ def fork(
     tool: str | None,
     out: Path | None,
     environment: str | None,
+    library: Path | None,
     version: str | None,
     **where: str | None,
 ) -> None:
@@ -133,7 +137,7 @@ def fork(
 
     with session.workload() as workload:
         tape = _open(session, name, workload)
-        chosen, scenario = scenario_for(workload, environment, tape.scenario)
+        chosen, scenario = scenario_for(workload, environment, tape.scenario, library)
         _require_playable(session, name, tape, scenario.agent)
         change = Reply(tool_calls=(ToolCall(tool, edit or "{}"),)) if tool else edit
         world, tape = scenario.environment(), tape.model_copy(update={"scenario": chosen})
@@ -157,6 +161,7 @@ def record(
     seed: int,
     out: Path | None,
     environment: str | None,
+    library: Path | None,
     version: str | None,
     **where: str | None,
 ) -> None:
@@ -167,7 +172,7 @@ def record(
 
     folder, rows = out or session.folder / "tapes", []
     with session.workload() as workload:
-        name, scenario = scenario_for(workload, environment)
+        name, scenario = scenario_for(workload, environment, library=library)
         with player(workload, scenario, version, _endpoint(workload, **where)) as finish:
             for each in range(seed, seed + episodes):
                 world, blank = scenario.environment(), Tape(id=new_id(), seed=each, scenario=name)
@@ -224,10 +229,13 @@ def _open(session: Session, name: str, workload: "Workload | None" = None) -> "T
 def _require_playable(session: Session, name: str, tape: "Tape", agent: "Agent") -> None:
     if tape.seed is None:
         raise InputError(f"{name} has no seed, so no environment can play it. To score its calls, use `mera replay`.")
-    if not _file_of(session, name) and (agent.sub_agents or any(node.guidance or node.thinks for node in agent.nodes)):
+    if tape.library and not agent.library:
+        raise InputError(f"{name} was played with the library {tape.library}. Give its file with --library.")
+    is_plain = not (agent.library or agent.sub_agents or any(node.guidance or node.thinks for node in agent.nodes))
+    if not _file_of(session, name) and not is_plain:
         raise InputError(
             f"The lake keeps only the calls of {name}, which don't give the exact steps of an agent with "
-            "sub-agents, guidance or a thinking node. Give the tape's file."
+            "programs, sub-agents, guidance or a thinking node. Give the tape's file."
         )
 
 
@@ -258,14 +266,14 @@ def _summary(tape: "Tape") -> Json:
 
 def _whole(tape: "Tape") -> Json:
     steps = [step.model_dump() | {"served_by": _author(tape, index)} for index, step in enumerate(tape.steps)]
-    return {"id": tape.id, "parent": tape.parent} | _summary(tape) | {"steps": steps}
+    return {"id": tape.id, "parent": tape.parent, "library": tape.library} | _summary(tape) | {"steps": steps}
 
 
 def _author(tape: "Tape", index: int) -> str | None:
     step = tape.steps[index]
     if step.kind == "observation" or step.call is None:
         return "edit" if step.edited else None
-    return tape.calls[step.call].served_by
+    return " > ".join(step.stack) or tape.calls[step.call].served_by
 
 
 def _step_text(tape: "Tape", index: int) -> str:

@@ -6,7 +6,7 @@ import importlib
 from mera.core.errors import InputError, brief
 from mera.episodes import Scenario
 
-SCENARIOS = {"help-desk": "mera.demo.help_desk:scenario", "babyai": "mera.demo.babyai:scenario"}
+SCENARIOS = {"help-desk": "mera.demo.help_desk:scenario", "babyai": "mera.demo.babyai:scenario", "babyai-primitives": "mera.demo.babyai_primitives:scenario"}
 
 
 def find_scenario(name: str) -> Scenario:
@@ -22,7 +22,7 @@ def find_scenario(name: str) -> Scenario:
     except Exception as error:  # Importing and calling run the user's code.
         step = (
             "Install mera-ops[babyai]."
-            if name == "babyai"
+            if name.startswith("babyai") and name in SCENARIOS
             else "Name a function of no arguments as module:function, with the module installed or beside mera.toml."
         )
         raise InputError(f"The environment {name!r} can't be loaded: {brief(error)}. {step}") from error

@@ -9,6 +9,7 @@ from mera.gate.cost import Prices, cost_ratio, cost_ratio_1_to_10
 from mera.gate.cycles import CycleFacts, TrainingFacts, TrialFacts
 from mera.gate.decide import Decision, GateSettings, Ruling
 from mera.gate.episodes import EpisodeScores
+from mera.gate.programs import ProgramEvidence
 from mera.gate.replay import Outcome, share
 from mera.gate.whole_tasks import EpisodeTest
 from mera.models.teacher_budget import Spend
@@ -129,6 +130,8 @@ class Report(Scores, Document, frozen=True):
     """Reports from before there was one have none."""
     episodes: EpisodeScores | None = None
     """On fresh seeds, where the workload names an environment and the state was admitted."""
+    programs: ProgramEvidence | None = None
+    """Where the cycle had a sleep stage. Every other figure is of the state without its library."""
 
 
 def with_second_answers(scores: Scores, outcomes: Mapping[str, Outcome], again: Mapping[str, bool]) -> Scores:

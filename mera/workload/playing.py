@@ -3,18 +3,20 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from mera.core.chat import Reply, Request
-from mera.core.errors import InputError
+from mera.core.errors import InputError, MeraError
 from mera.demo.scenarios import find_scenario
-from mera.episodes import Answered, Endpoint, Environment, Scenario, Tape
+from mera.episodes import Answered, Endpoint, Environment, Library, Scenario, Tape
 from mera.episodes.loop import Episode, Model
 from mera.workload.folder import Workload
 
 Player = Callable[[Episode, Environment], Tape]
 
 
-def scenario_for(workload: Workload, given: str | None, recorded: str | None = None) -> tuple[str, Scenario]:
+def scenario_for(workload: Workload, given: str | None, recorded: str | None = None, library: Path | None = None) -> tuple[str, Scenario]:
     """A tape's own scenario is used only if it is built in, or the workload's: a file must not choose code to run."""
     configured = workload.settings.episodes.environment
     name = given or recorded or configured
@@ -24,7 +26,17 @@ def scenario_for(workload: Workload, given: str | None, recorded: str | None = N
         raise InputError(
             f"The tape names {name!r}, which is code to import. If you trust it, give it as --environment."
         )
-    return name, find_scenario(name)
+    scenario = find_scenario(name)
+    return name, replace(scenario, agent=replace(scenario.agent, library=_read(library))) if library else scenario
+
+
+def _read(library: Path) -> Library:
+    try:
+        return Library.load(library)
+    except MeraError as error:
+        if error.__cause__ is None:  # The message says what to do.
+            raise
+        raise InputError(f"{library} is not a library file. Give one from `mera skills library`.") from error
 
 
 @contextmanager

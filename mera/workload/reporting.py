@@ -12,6 +12,7 @@ from mera.gate.cost import cost_ratio_1_to_10
 from mera.gate.cycles import TrialFacts
 from mera.gate.economics import Upkeep, break_even
 from mera.gate.looks import alpha_of
+from mera.gate.programs import ProgramEvidence
 from mera.gate.replay import Outcome
 from mera.gate.report import GateEvidence, Report, TeacherFacts, notes_on, score, with_second_answers
 from mera.models.answers import write_answer
@@ -27,6 +28,7 @@ class Judged(Record, frozen=True):
     content_hash: str
     parent: int | None
     again: SecondAnswers
+    programs: ProgramEvidence | None = None
 
 
 def build_report(course: Course, judged: Judged, trials: Sequence[TrialFacts], notes: Sequence[str]) -> Report:
@@ -75,6 +77,7 @@ def build_report(course: Course, judged: Judged, trials: Sequence[TrialFacts], n
         teacher=teacher,
         analysis=analysis,
         episodes=judged.judgement.episodes,
+        programs=judged.programs,
     )
 
 

@@ -22,6 +22,7 @@ from mera.release.settings import ReleaseSettings
 from mera.routing.router import RoutingSettings
 from mera.skills.book import SkillSettings
 from mera.skills.experiences import ExperienceSettings
+from mera.skills.programs.settings import ProgramSettings
 from mera.traces.privacy.redaction import PrivacySettings
 from mera.traces.settings import IngestSettings
 from mera.train.grpo_settings import GrpoSettings
@@ -64,6 +65,7 @@ class Settings(Record, frozen=True):
     teacher: TeacherSettings = TeacherSettings()
     skills: SkillSettings = SkillSettings()
     experiences: ExperienceSettings = ExperienceSettings()
+    programs: ProgramSettings = ProgramSettings()
     train: TrainSettings = TrainSettings()
     tune: TuneSettings = TuneSettings()
     grpo: GrpoSettings = GrpoSettings()

@@ -1,0 +1,66 @@
+"""A version's programs, as commands show them and hand them over."""
+
+import difflib
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from mera.cli.session import Session, command
+from mera.cli.text import WIDTH
+from mera.core.errors import InputError
+from mera.core.values import Json
+
+if TYPE_CHECKING:
+    from mera.gate.programs import ProgramEvidence
+    from mera.skills.programs.library import Library
+
+
+@command
+@click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
+@click.option("--version", metavar="VERSION", default="champion", help="A number or an alias. The default is champion.")
+def library(session: Session, file: Path, version: str) -> None:
+    """Write a version's library of programs to a file, for your agent's Library.load."""
+    with session.workload() as workload:
+        number, state, report = workload.open_version(version)
+    if (found := state.skillbook.library) is None:
+        why = report.programs.reason if report.programs else "Set programs.inducer, and run a cycle."
+        raise InputError(f"Version {number} has no library. {why}")
+    found.save(file)
+    behind = f"version {number} serving" if report.verdict == "admitted" else "the teacher answering every call"
+    text = f"Wrote the library {found.version} to {file}. The gate judged it with {behind}."
+    session.show({"version": number, "library": found.version, "path": str(file)}, text)
+
+
+def library_shown(found: "Library | None") -> tuple[Json, list[str]]:
+    if found is None:
+        return {"library": None, "programs": []}, []
+    rows = [{"name": p.name, "public": p.is_public, "author": p.author, "source": p.source} for p in found.programs]
+    texts = [textwrap.indent(f"# {program.author}\n{program.source}", "  ") for program in found.programs]
+    return {"library": found.version, "programs": rows}, [f"Library {found.version}:", *texts]
+
+
+def library_changes(old: "Library | None", new: "Library | None") -> tuple[list[Json], list[str]]:
+    before, after = ({p.name: p.source for p in one.programs} if one else {} for one in (old, new))
+    changes, texts = [], []
+    for name in sorted(before.keys() | after.keys()):
+        if (was := before.get(name, "")) != (now := after.get(name, "")):
+            change = "changed" if was and now else "added" if now else "removed"
+            changes.append({"name": name, "change": change, "old": was, "new": now})
+            lines = (line for line in difflib.ndiff(was.splitlines(), now.splitlines()) if not line.startswith("?"))
+            texts.append("\n".join([f"program {name}: {change}", *lines]))
+    return changes, texts
+
+
+def programs_text(evidence: "ProgramEvidence") -> str:
+    lines = [textwrap.fill(f"Programs: {evidence.verdict.replace('_', ' ')}. {evidence.reason}", WIDTH)]
+    if fresh := evidence.fresh:
+        lines.append(
+            f"  On {fresh.episodes:,} fresh episodes, {fresh.success:.1%} succeed in {fresh.calls_per_episode:.1f} "
+            f"calls each. The teacher's: {fresh.teacher_success:.1%} in {fresh.teacher_calls_per_episode:.1f}."
+        )
+    if (needed := evidence.break_even_episodes) is not None:
+        lines.append(f"  The inducer cost ${evidence.inducer_dollars:,.2f}, which {needed:,} episodes pay for.")
+    notes = (textwrap.fill(note, WIDTH, initial_indent="  - ", subsequent_indent="    ") for note in evidence.notes)
+    return "\n".join([*lines, *notes])

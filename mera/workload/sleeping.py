@@ -1,0 +1,129 @@
+"""A cycle's sleep stage: an inducer edits the champion's library, from the train split alone."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from mera.core import progress
+from mera.core.chat import Request
+from mera.core.errors import BrokenStateError, InputError
+from mera.episodes import Agent
+from mera.episodes.rehearsing import ScenarioRehearsal
+from mera.gate.candidate import Contender, Judgement
+from mera.gate.looks import alpha_of
+from mera.gate.programs import ProgramEvidence, Slept, judge_programs
+from mera.gate.remembering import Remembering
+from mera.runtime.cascade import Cascade
+from mera.runtime.state import open_state
+from mera.skills.guards import ToolGuard, learn_guards
+from mera.skills.programs.demonstrations import Demonstration
+from mera.skills.programs.library import Library
+from mera.skills.programs.model_inducer import ModelInducer
+from mera.skills.programs.template_inducer import induce_from_templates
+from mera.skills.programs.workshop import Inducer, Workshop
+from mera.traces.dataset import commonest_teacher
+from mera.traces.sql import connect
+from mera.verify.performing import require_performer
+from mera.workload.plan import Plan
+from mera.workload.teachers import tariff_for
+
+_STAGE = "Inducing programs"
+# What a student or a skill did must not teach, and the dataset may lack the rest of such a tape.
+_TEACHERS_TAPES = """
+SELECT tape_id, min(seed) FROM _slices WHERE split = 'train' GROUP BY tape_id HAVING bool_and(served_by = 'teacher')
+"""
+
+
+def sleep(plan: Plan) -> Slept:
+    settings, started = plan.workload.settings.programs, time.monotonic()
+    if not plan.arena:
+        raise InputError(
+            f"programs.inducer is {settings.inducer!r}, and programs can be judged only on whole episodes. Set "
+            "episodes.environment, or turn it off."
+        )
+    require_performer(settings.limits)
+    inducer, scenario = _inducer(plan), plan.arena.scenario
+    progress.report(_STAGE, 0)
+    train = _demonstrations(plan, scenario.agent)
+    start = _starting_library(plan, scenario.agent, train)
+    workshop = Workshop(start, train, ScenarioRehearsal(scenario), settings)
+    inducer(workshop)
+    distinct = {library.version: library for library in (start, workshop.library)}.values()
+    induced = sum(program.author != "supplied" for program in workshop.library.programs)
+    progress.report(_STAGE, 1, f"{induced:,} programs, from {len(train):,} tapes")
+    return Slept(
+        libraries=tuple(one for one in distinct if any(program.author != "supplied" for program in one.programs)),
+        dollars=workshop.dollars + (time.monotonic() - started) / 3600 * plan.priced.prices.training_per_hour,
+        notes=tuple(workshop.notes),
+    )
+
+
+def with_programs(
+    plan: Plan, slept: Slept, judgement: Judgement, candidate: Contender
+) -> tuple[Judgement, ProgramEvidence]:
+    """The state gains a library that passes. Its own verdict stays as it is, and one not admitted answers nothing."""
+    assert plan.arena
+    state, gate, look = judgement.state, plan.workload.settings.gate, plan.look
+    serves = judgement.decision.verdict == "admitted" and slept.libraries
+    cascade = Cascade(state, Remembering(candidate.load())) if serves else None
+    name, alpha = [look.number, [slice.id for slice in look.slices]], alpha_of(look.number, gate.budget)
+    library, evidence = judge_programs(slept, cascade, plan.arena, name, alpha, gate)
+    state = state.model_copy(update={"skillbook": state.skillbook.model_copy(update={"library": library})})
+    return judgement.model_copy(update={"state": state}), evidence
+
+
+def _inducer(plan: Plan) -> Inducer:
+    if plan.workload.settings.programs.inducer == "templates":
+        return induce_from_templates
+    if (teacher := plan.teacher) is None:
+        raise InputError(
+            "programs.inducer is 'model', which needs a teacher that a cycle may ask. Set teacher.base_url and "
+            "teacher.max_dollars, or use 'templates'."
+        )
+    settings = teacher.settings
+    model = settings.ask_model or settings.model or commonest_teacher(plan.snapshot)
+    return ModelInducer(
+        lambda request: teacher.ask(Request({"model": model} | request.body)),
+        (lambda usage: 0.0) if settings.local_model else tariff_for(plan.workload).of(model),
+        settings.max_answer_tokens,
+    )
+
+
+def _demonstrations(plan: Plan, agent: Agent) -> list[Demonstration]:
+    with connect(plan.snapshot) as db:
+        seeds = dict(db.sql(_TEACHERS_TAPES).fetchall())
+    tools = Request({"tools": agent.tools}).tools.keys()
+    failed = plan.data.failed_tapes | {slice.tape_id for slice, verdict in plan.train if verdict.outcome == "fail"}
+    last = {s.tape_id: s for s in plan.data.splits["train"] if s.tape_id in seeds and tools <= s.request.tools.keys()}
+    return [Demonstration(id, s.request, s.output, id not in failed, seeds[id]) for id, s in last.items()]
+
+
+def _starting_library(plan: Plan, agent: Agent, train: Sequence[Demonstration]) -> Library:
+    """The agent's own programs and the champion's induced ones, bound by the agent's rules and the workload's."""
+    supplied, inherited = agent.library or Library(), _champions_library(plan)
+    induced = [p for p in inherited.programs if p.author != "supplied" and p.name not in supplied.named]
+    return Library(
+        programs=(*supplied.programs, *induced),
+        limits=plan.workload.settings.programs.limits,
+        rules=tuple(dict.fromkeys([*supplied.rules, *plan.verifiers.rules])),
+        checks=tuple(dict.fromkeys([*supplied.checks, *plan.verifiers.checks])),
+        guards=supplied.guards if agent.library else _guards(plan, train, inherited),
+    )
+
+
+def _champions_library(plan: Plan) -> Library:
+    if champion := plan.workload.live.read().champion:
+        with suppress(BrokenStateError):
+            return open_state(plan.workload.states / champion.content_hash).skillbook.library or Library()
+    return Library()
+
+
+def _guards(plan: Plan, train: Sequence[Demonstration], inherited: Library) -> dict[str, ToolGuard] | None:
+    """The lake lacks a program's own actions, so guards are learned only while most tapes go step by step."""
+    settings = plan.workload.settings.experiences
+    if not settings.enabled:
+        return None
+    stepwise = {one.tape for one in train if one.success and one.called.isdisjoint(inherited.named)}
+    if 2 * len(stepwise) <= sum(one.success for one in train):
+        return inherited.guards
+    return learn_guards((slice for slice in plan.data.splits["train"] if slice.tape_id in stepwise), settings.min_tapes)
