@@ -6,7 +6,12 @@ import importlib
 from mera.core.errors import InputError, brief
 from mera.episodes import Scenario
 
-SCENARIOS = {"help-desk": "mera.demo.help_desk:scenario", "babyai": "mera.demo.babyai:scenario", "babyai-primitives": "mera.demo.babyai_primitives:scenario"}
+SCENARIOS = {
+    "help-desk": "mera.demo.help_desk:scenario",
+    "babyai": "mera.demo.babyai:scenario",
+    "babyai-primitives": "mera.demo.babyai_primitives:scenario",
+    "order-team": "mera.demo.order_team:scenario",
+}
 
 
 def find_scenario(name: str) -> Scenario:
