@@ -186,7 +186,9 @@ class Episode:
     ) -> str:
         edited = kind == "observation" and len(self.steps) in self._edits
         text = self._edits[len(self.steps)] if edited else text
-        self.steps.append(Step(kind=kind, text=text, tool=tool, agent=agent, node=node, call=call, edited=edited, stack=stack))
+        self.steps.append(
+            Step(kind=kind, text=text, tool=tool, agent=agent, node=node, call=call, edited=edited, stack=stack)
+        )
         return text
 
 

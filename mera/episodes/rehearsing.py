@@ -24,7 +24,9 @@ class ScenarioRehearsal:
     def succeeds(self, library: Library, demonstration: Demonstration, /) -> bool:
         agent, replies = replace(self.scenario.agent, library=library), iter(demonstration.replies)
         seed, calls = demonstration.seed or 0, len(demonstration.replies)
-        return bool(run(agent, self.scenario.environment(), lambda _: next(replies), seed=seed, max_calls=calls).success)
+        return bool(
+            run(agent, self.scenario.environment(), lambda _: next(replies), seed=seed, max_calls=calls).success
+        )
 
     def interpret(self, library: Library, code: str, demonstration: Demonstration | None, /) -> Json:
         environment = self.scenario.environment()
@@ -38,7 +40,10 @@ class ScenarioRehearsal:
             result = environment.call(action.name, ToolCall(action.name, action.arguments).parsed or {})
             return result if isinstance(result, str) else dumps(result)
 
-        messages = [{"role": "system", "content": self.scenario.agent.instructions}, {"role": "user", "content": opening}]
+        messages = [
+            {"role": "system", "content": self.scenario.agent.instructions},
+            {"role": "user", "content": opening},
+        ]
         done = Programs(library, self.tools, messages).run("trial", code, None, opening, act)
         succeeded = environment.succeeded() if demonstration else None
         return {"stopped": done.stopped, "succeeded": succeeded, "printed": done.printed, "actions": actions}

@@ -1,4 +1,4 @@
-"""In a sandbox: runs one program, and asks the host for each action. The code can change all of this, and gain nothing."""
+"""In a sandbox: runs a program, and asks the host for each action. The code can change all this, and gain nothing."""
 
 from __future__ import annotations
 

@@ -16,7 +16,9 @@ from mera.workload.folder import Workload
 Player = Callable[[Episode, Environment], Tape]
 
 
-def scenario_for(workload: Workload, given: str | None, recorded: str | None = None, library: Path | None = None) -> tuple[str, Scenario]:
+def scenario_for(
+    workload: Workload, given: str | None, recorded: str | None = None, library: Path | None = None
+) -> tuple[str, Scenario]:
     """A tape's own scenario is used only if it is built in, or the workload's: a file must not choose code to run."""
     configured = workload.settings.episodes.environment
     name = given or recorded or configured

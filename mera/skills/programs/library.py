@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
 
 from mera.core.errors import InputError, brief
 from mera.core.stored import Document, Record
@@ -17,7 +17,14 @@ from mera.verify.plugins import Plugin
 from mera.verify.safety import SafetyRule
 
 Author = Literal["supplied", "templates", "model"]
-_JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"}
+_JSON_TYPES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
 _MAX_CHARS, _MAX_PROGRAMS, _MAX_NAME = 200_000, 100, 64
 
 
@@ -110,15 +117,25 @@ class Library(Document, frozen=True):
     @classmethod
     def of(cls, source: str, *, rules: Sequence[Json] = (), limits: Json | None = None) -> Self:
         """From Python that holds only functions. `rules` and `limits` are written as in mera.toml."""
-        return cls.model_validate({"programs": programs_in(source), "rules": rules, "limits": limits or {}})
+        try:
+            return cls.model_validate({"programs": programs_in(source), "rules": rules, "limits": limits or {}})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            place = ".".join(map(str, problem["loc"]))
+            raise InputError(f"The library's {place} is refused: {problem['msg']}. See docs/programs.md.") from None
 
     @model_validator(mode="after")
-    def _names_differ(self) -> Self:
+    def _names_are_unambiguous(self) -> Self:
         if len(self.programs) > _MAX_PROGRAMS:
             raise InputError(f"The library has {len(self.programs)} programs, and may have {_MAX_PROGRAMS}. Drop some.")
         for name, count in Counter(program.name for program in self.programs).items():
             if count > 1:
                 raise InputError(f"{count} programs are named {name}, and each needs its own name. Rename one.")
+        if rule := next((rule for rule in self.rules if rule.tool in self.named), None):
+            raise InputError(
+                f"The safety rule {rule.name!r} is on the program {rule.tool}, which another program could call "
+                "unchecked. Put the rule on the actions that it takes."
+            )
         return self
 
     @property

@@ -1,5 +1,6 @@
 """A sequence of actions with its values abstracted: each is a parameter, part of an earlier result, or a constant."""
 
+import keyword
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -137,8 +138,12 @@ def _fresh(key: str, taken: Sequence[str]) -> str:
 
 
 def _call(tool: str, arguments: Sequence[tuple[str, Source]]) -> str:
-    written = [f"{key}={source}" if is_free_name(key) else f"**{{{key!r}: {source}}}" for key, source in arguments]
+    written = [f"{key}={source}" if _is_plain(key) else f"**{{{key!r}: {source}}}" for key, source in arguments]
     return f"{tool}({', '.join(written)})" if is_free_name(tool) else f"act({', '.join([repr(tool), *written])})"
+
+
+def _is_plain(key: str) -> bool:
+    return key.isidentifier() and key.isascii() and not keyword.iskeyword(key)
 
 
 def _in_results(done: Sequence[Done], value: Any) -> Source | None:

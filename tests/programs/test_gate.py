@@ -1,0 +1,131 @@
+"""The gate's test of a library, and the whole way through a real cycle."""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from mera.episodes import Library, Tape
+from mera.episodes.settings import EpisodeSettings
+from mera.gate.cost import Prices
+from mera.gate.decide import GateSettings
+from mera.gate.programs import Slept, judge_programs
+from mera.runtime.cascade import Attempt
+from mera.workload.arenas import arena_for
+from mera.workload.settings import Settings
+from tests.episodes.shop import calling
+from tests.gate.test_episodes import LENGTH
+from tests.helpers import mera, mera_json, write_log
+from tests.programs.nursery import AGENT, play
+
+pytestmark = pytest.mark.slow
+SOURCE = '''
+def unlock(code: int):
+    """Enter every code."""
+    for step in range({length}):
+        enter(code=code + step + ({slip}))
+'''
+GOOD, BAD = (Library.of(SOURCE.format(length=LENGTH, slip=slip)) for slip in ("0", "code % 200 == 0"))
+UNUSED = Library.of("def idle():\n    'Do nothing.'")
+SETTINGS = """
+[student]
+model = '{model}'
+max_answer_tokens = 16
+[skills]
+effect_slices = 0
+[train]
+max_minutes = 0.01
+[gate]
+max_quality_drop = 0.3
+arm_slices = 0
+[episodes]
+environment = "tests.programs.nursery:scenario"
+count = 20
+report_count = 5
+max_success_drop = 0.2
+[programs]
+inducer = "templates"
+[[safety.rules]]
+name = "no flood"
+tool = "water"
+must = "args.ml < 1000"
+"""
+
+
+def scenario():
+    from tests.gate.test_episodes import scenario as lock
+
+    def teacher(lock):
+        return lambda request: calling("unlock" if "unlock" in request.tools else "enter", code=lock.code)
+
+    return replace(lock(), teacher=teacher)
+
+
+def judged(*libraries, state=None, count=12):
+    name = "tests.programs.test_gate:scenario"
+    episodes = EpisodeSettings(environment=name, count=count, report_count=2, max_success_drop=0.3)
+    arena = arena_for(Settings(episodes=episodes), None, Prices(), None)
+    return judge_programs(Slept(libraries=libraries, dollars=1), state, arena, 1, 0.05, GateSettings())
+
+
+def test_a_library_is_kept_only_if_success_holds_and_cost_falls():
+    library, evidence = judged(GOOD, BAD)
+    assert (library, [test.verdict for test in evidence.tests]) == (GOOD, ["admitted", "rejected"])
+    assert evidence.tests[0].scores.drop_limit == pytest.approx(1 - 0.025 ** (1 / 12))
+    fresh = evidence.fresh
+    assert (fresh.calls_per_episode, fresh.teacher_calls_per_episode) == (1, LENGTH)
+    saving = fresh.teacher_cost_per_completed_task - fresh.cost_per_completed_task
+    assert evidence.break_even_episodes == pytest.approx(1 / saving, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("libraries", "count", "verdict", "reason"),
+    [
+        ((UNUSED,), 12, "rejected", "misses gate.min_saving"),
+        ((GOOD,), 3, "insufficient_evidence", "Raise episodes.count"),
+        ((), 12, "rejected", "wrote no program"),
+    ],
+)
+def test_a_library_that_proves_nothing_is_left_out(libraries, count, verdict, reason):
+    library, evidence = judged(*libraries, count=count)
+    assert (library, evidence.verdict, reason in evidence.reason) == (None, verdict, True)
+
+
+def test_a_library_that_takes_calls_from_a_cheaper_state_is_left_out():
+    async def state(request):
+        if "unlock" in request.tools:
+            return Attempt("student", reason="unknown signature")
+        return Attempt("skill", calling("enter", code=int(request.messages[-1]["content"].split()[1])))
+
+    library, evidence = judged(GOOD, state=state)
+    assert (library, evidence.verdict, evidence.tests[0].scores.success) == (None, "rejected", 1)
+
+
+def test_a_cycle_induces_and_judges_a_library_that_an_agent_can_then_use(tiny, tmp_path):
+    (tmp_path / "mera.toml").write_text(SETTINGS.format(model=tiny("llama")))
+    log = write_log(tmp_path / "log.jsonl", [record for tape in play(range(250)) for record in tape.log_records()])
+    environment = os.environ | {"MERA_EXPERIENCES__ENABLED": "true"}
+    result = mera_json("-C", tmp_path, "cycle", log, env=environment)
+    programs = result["report"]["programs"]
+    assert (result["verdict"], programs["verdict"]) == ("admitted", "admitted")
+    assert (programs["fresh"]["calls_per_episode"], programs["inducer_dollars"] > 0) == (2, True)
+    assert "def carry_out(request: str)" in mera("-C", tmp_path, "skills", "show").stdout
+
+    mera_json("-C", tmp_path, "skills", "library", file := tmp_path / "library.json", "--version", 1)
+    library = Library.load(file)
+    assert (library.version, library.rules[0].name) == (programs["library"], "no flood")
+    assert set(library.guards) == {tool["function"]["name"] for tool in AGENT.tools}
+    (row,) = mera_json("-C", tmp_path, "tape", "record", "--library", file, "--seed", 999)
+    assert (row["success"], row["calls"], Tape.load(tmp_path / row["tape"]).library) == (True, 2, library.version)
+    assert json.loads(mera("--json", "-C", tmp_path, "tape", "replay", "tapes", "--library", file).stdout)[0]["same"]
+    assert "Give its file with --library" in mera("-C", tmp_path, "tape", "replay", "tapes").stderr
+
+
+def test_a_diff_names_each_program_that_changed():
+    from mera.cli.programs import library_changes
+
+    changes, texts = library_changes(GOOD, BAD.edited(UNUSED.programs))
+    assert [(change["name"], change["change"]) for change in changes] == [("idle", "added"), ("unlock", "changed")]
+    assert "+         enter(code=code + step + (code % 200 == 0))" in texts[1]
+    assert library_changes(GOOD, None)[0][0]["change"] == "removed"

@@ -1,0 +1,170 @@
+"""Both inducers, and the refusal of edits."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from mera.core.slices import Usage
+from mera.episodes import Library, Reply, run
+from mera.episodes.rehearsing import ScenarioRehearsal
+from mera.models.teacher import Answer, SpendingCapError
+from mera.skills.programs.demonstrations import Stretch
+from mera.skills.programs.library import programs_in
+from mera.skills.programs.model_inducer import ModelInducer
+from mera.skills.programs.phrasing import learn_phrasing
+from mera.skills.programs.routines import recurring
+from mera.skills.programs.settings import ProgramSettings
+from mera.skills.programs.template_inducer import induce_from_templates
+from mera.skills.programs.workshop import Workshop
+from mera.verify.history import Done
+from tests.episodes.shop import calling, saying
+from tests.programs.nursery import AGENT, Nursery, demonstrations, play, scenario
+
+TRAIN = demonstrations(play(range(120)))
+TRIM = 'def trim(plant: str):\n    """Prune it."""\n    prune(bed=locate(plant=plant)["place"]["bed"], style="light")\n'
+
+
+def workshop(library=None, train=TRAIN, **settings):
+    return Workshop(library or Library(), train, ScenarioRehearsal(scenario()), ProgramSettings(**settings))
+
+
+@pytest.fixture(scope="module")
+def induced():
+    induce_from_templates(shop := workshop())
+    return shop.library
+
+
+def test_templates_learn_sequences_wordings_and_the_order_of_joins(induced):
+    tapes = play(range(1000, 1020), replace(AGENT, library=induced))
+    assert [(tape.success, len(tape.calls)) for tape in tapes] == [(True, 2)] * 20
+    assert any("; " in tape.steps[0].text and "once you" in tape.steps[0].text for tape in tapes)
+    # "trim" and "cut back" share one function.
+    assert set(induced.named) == {"carry_out", "locate_then_water", "locate_then_prune", "_plan"}
+    assert "water(bed=results[0]['place']['bed'], ml=ml)" in induced.source
+
+
+@pytest.mark.parametrize(
+    ("asked", "reason", "actions"),
+    [
+        ("trim the ivy unless you trim the fern", "not understood", 0),
+        ("trim the ivy; sell the fern", "not understood", 0),
+        ("trim the oak; trim the ivy", "no such plant", 1),
+    ],
+)
+def test_an_induced_program_does_not_guess(induced, asked, reason, actions):
+    tape = run(replace(AGENT, library=induced), Nursery(), saying(calling("carry_out", request=asked), "No."))
+    told = json.loads(tape.steps[-2].text)
+    assert (reason in told["error"], told["actions"]) == (True, actions)
+
+
+def test_failed_tapes_teach_nothing_and_a_second_sleep_keeps_what_works(induced):
+    induce_from_templates(shop := workshop(train=[replace(one, success=False) for one in TRAIN]))
+    assert shop.library.programs == ()
+    used = demonstrations(play(range(200, 203), replace(AGENT, library=induced)))
+    for train in (used, TRAIN + used):
+        induce_from_templates(shop := workshop(induced, train))
+        assert shop.library.version == induced.version
+
+
+def test_what_the_actor_does_only_sometimes_is_not_learned():
+    def stretch(n, is_steady):
+        then = Done("ship" if is_steady or n % 2 else "hold", {"id": f"p{n}", "by": 'a "van"\\'}, "ok")
+        return Stretch(str(n), f"order {n} please", (Done("find", {"order": n}, {"id": f"p{n}"}), then), False)
+
+    steady, branching = ([stretch(n, is_steady) for n in range(20)] for is_steady in (True, False))
+    settings = ProgramSettings()
+    assert (recurring(branching, settings), learn_phrasing(branching, settings).clauses) == ([], ())
+    (routine,) = recurring(steady, settings)
+    assert routine.calls == ["find(order=order)", """ship(by='a "van"\\\\', id=results[0]['id'])"""]
+    assert routine.calls[1] in programs_in(routine.written("send"))[0].doc
+
+
+def test_duplicates_are_merged_and_their_callers_moved():
+    source = "def _a(n):\n    return n\ndef _b(n):\n    'Same.'\n    return n\ndef _c():\n    return _b(1)"
+    induce_from_templates(shop := workshop(Library(programs=programs_in(source, "model")), []))
+    assert shop.library.source == "def _a(n):\n    return n\n\n\ndef _c():\n    return _a(1)"
+
+
+def test_an_edit_that_breaks_what_worked_is_refused(induced):
+    used = demonstrations(play(range(200, 206), replace(AGENT, library=induced)))
+    shop, source = workshop(induced, used), induced.named["locate_then_water"].source
+    broken, harmless = (programs_in(source.replace("ml=ml))", new), "model") for new in ("ml=1))", "ml=ml + 0))"))
+    assert "succeeds with carry_out as it is, and fails after the edit" in shop.propose(broken)
+    assert "fails after the edit" in shop.propose(delete=["carry_out"])
+    assert "carry_out calls _plan" in shop.propose(delete=["_plan"])
+    assert "came with the agent" in shop.propose(programs_in("def water(): 'Doc.'", "model"))
+    assert "came with the agent" in workshop(Library.of(TRIM)).propose(delete=["trim"])
+    assert "can be played again" in workshop(induced, [replace(one, seed=None) for one in used]).propose(harmless)
+    assert shop.library == induced
+    assert (shop.propose(harmless), "ml + 0" in shop.library.source) == (None, True)
+
+
+def modelled(shop, *replies):
+    """Each call costs a cent. Gives what the model was told after each reply."""
+    script, requests = saying(*replies), []
+
+    def ask(request):
+        requests.append(request)
+        if isinstance(reply := script(request), Exception):
+            raise reply
+        return Answer(reply, Usage(1, 1))
+
+    ModelInducer(ask, lambda usage: 0.01, 100)(shop)
+    assert all(list(request.tools) == ["sql", "python"] for request in requests)
+    return [request.messages[-1]["content"] for request in requests[1:]]
+
+
+def test_the_model_inducer_queries_tries_edits_and_deletes():
+    shop = workshop()
+    one = next(one for one in TRAIN if len(one.replies) == 3 and "trim the ivy" in one.opening)
+    told = modelled(
+        shop,
+        calling("sql", query="SELECT count(DISTINCT tape), count(*) FILTER (tool = 'locate') > 0 FROM steps"),
+        calling("python", code=f"{TRIM}print(observation()); trim('ivy')", tape=one.tape),
+        "```python\ndef trim(plant): pass\n```",
+        f"```python\n{TRIM}def _spare(): pass\n```",
+        "```python\n# delete: _spare\n```",
+        "That is all.",
+    )
+    assert json.loads(told[0])["rows"] == [["120", "true"]]
+    tried = json.loads(told[1])
+    assert (tried["succeeded"], tried["printed"], len(tried["actions"])) == (True, f"{one.opening}\n", 2)
+    assert ("has no docstring" in told[2], told[3:]) == (True, ["The edit was made."] * 2)
+    assert ([(p.name, p.author) for p in shop.library.programs], shop.dollars) == (
+        [("trim", "model")],
+        pytest.approx(0.06),
+    )
+
+
+def test_the_model_inducers_tools_reach_only_the_train_tapes(tmp_path):
+    (held_out := tmp_path / "held_out.csv").write_text("hidden\n")
+    told = modelled(
+        workshop(),
+        calling("sql", query=f"FROM '{held_out}'"),
+        calling("sql", query="DELETE FROM steps"),
+        calling("sql", query="FROM slices"),
+        calling("python", code="locate(plant='ivy')", tape="t1000"),
+        calling("shell"),
+        calling("python", code=f"print(open({str(held_out)!r}).read())"),
+        calling("python", code="locate(plant='ivy')"),
+        Reply(),
+    )
+    assert all("error" in json.loads(text) for text in told[:5])
+    assert [json.loads(text)["stopped"] for text in told[5:]] == [
+        "it reached for a file",
+        "it acted, and no tape was named",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "third", "note"),
+    [
+        ({"max_dollars": 0.025}, None, "programs.max_dollars"),
+        ({"max_turns": 2}, None, "programs.max_turns"),
+        ({}, SpendingCapError("Raise teacher.max_dollars."), "teacher.max_dollars"),
+    ],
+)
+def test_the_model_inducer_stops_at_a_cap_and_keeps_its_edits(settings, third, note):
+    modelled(shop := workshop(**settings), f"```python\n{TRIM}```", calling("sql", query="SELECT 1"), third)
+    assert (list(shop.library.named), shop.dollars, note in shop.notes[0]) == (["trim"], 0.02, True)
