@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mera.core.errors import InputError
 from mera.traces.files import plugins
+from mera.traces.formats.chain import ChainReader
 from mera.traces.formats.conversations import FinetuneReader
 from mera.traces.formats.halves import HalvesReader
 from mera.traces.formats.langfuse import LangfuseReader
@@ -32,6 +33,7 @@ FORMATS: dict[str, tuple[type[Reader], ...]] = {
     "sharegpt": (ShareGptReader,),
     "hermes": (ShareGptReader,),
     "tape": (TapeReader,),
+    "chain": (ChainReader,),
     "tapeagents": (TapeAgentsReader,),
     "tau2": (Tau2Reader,),
     "table": (TableReader,),
@@ -45,7 +47,7 @@ def readers_for(format: str | None, table: TableReader, mapping: Sequence[str]) 
     readers = [
         TapeReader(),
         *(LiteLlmReader(), LangSmithReader(), SpanReader(), LangfuseReader(), Tau2Reader(), TapeAgentsReader()),
-        *(LogReader(), HalvesReader(), ShareGptReader(), FinetuneReader()),
+        *(LogReader(), HalvesReader(), ShareGptReader(), FinetuneReader(), ChainReader()),
     ]
     readers.insert(0 if mapping else len(readers), table)
     if format is None or format in plugins.installed():
