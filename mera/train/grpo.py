@@ -20,7 +20,7 @@ from mera.models.tree import PrefixTree
 from mera.train.grpo_settings import GrpoSettings, Reinforced
 from mera.train.lora import Learner
 from mera.train.packing import Example, rows_of
-from mera.train.rollouts import Group, Helper, Reward, Rollouts
+from mera.train.rollouts import Helper, Reward, Rewarded, Rollouts, Source
 
 _WARM_UP, _WARM_UP_UPDATES = 0.1, 5
 _REWARD_STEPS = 10
@@ -59,14 +59,31 @@ def reinforce(
     helpers: Sequence[Helper] = (),
 ) -> Reinforced:
     """Go on from the adapter in `start` until time is up, and write a PEFT adapter to `output`, changed or not."""
+
+    def rollouts(learner: Learner) -> Rollouts:
+        return Rollouts(learner, prompts, reward, settings, answer_tokens, helpers)
+
+    return reinforce_with(base, start, len(prompts), rollouts, settings, output, on_step)
+
+
+def reinforce_with(
+    base: Path,
+    start: Path,
+    tasks: int,
+    source: Callable[[Learner], Source],
+    settings: GrpoSettings,
+    output: Path,
+    on_step: Callable[[Reinforced], None],
+) -> Reinforced:
+    """As `reinforce`, on rollouts of any number of turns."""
     started = time.monotonic()
     seconds = settings.max_minutes * 60
     deadline = started + seconds - min(_SAVE_SECONDS, seconds / 10)
     learner = Learner(base, start, settings.seed)
     reference = _copy(learner.weights) if settings.kl else None
-    rollouts = Rollouts(learner, prompts, reward, settings, answer_tokens, helpers)
+    rollouts = source(learner)
     state, rewards, first_step = Reinforced(), list[float](), time.monotonic()
-    for indices in _shuffled_steps(len(prompts), settings):
+    for indices in _shuffled_steps(tasks, settings):
         try:
             groups = rollouts.groups(indices, deadline)
         except (FloatingPointError, torch.OutOfMemoryError):  # What it has learned is the gate's to judge.
@@ -96,7 +113,7 @@ def reinforce(
 
 def _learn(
     learner: Learner,
-    groups: Sequence[Group],
+    groups: Sequence[Rewarded],
     settings: GrpoSettings,
     reference: Weights | None,
     state: Reinforced,
@@ -122,15 +139,15 @@ def _learn(
     return updates
 
 
-def rows_for(learner: Learner, groups: Sequence[Group], settings: GrpoSettings) -> list[Row]:
-    count = sum(len(group.answers) for group in groups)
-    tokens = sum(len(answer) for group in groups for answer in group.answers)
+def rows_for(learner: Learner, groups: Sequence[Rewarded], settings: GrpoSettings) -> list[Row]:
+    count = sum(len(group.rewards) for group in groups)
+    tokens = sum(len(answer) for group in groups for turns in group.rollouts for _, answer in turns)
     samples = []
     for group in groups:
         mean, spread = fmean(group.rewards), stdev(group.rewards) + _LEAST_SPREAD
-        for answer, reward in zip(group.answers, group.rewards, strict=True):
-            weight = 1 / tokens if settings.token_level_loss else 1 / (count * len(answer))
-            samples.append(Sample("", group.prompt, answer, advantage=(reward - mean) / spread, weight=weight))
+        for turns, reward in zip(group.rollouts, group.rewards, strict=True):
+            shared_by = tokens if settings.token_level_loss else count * sum(len(answer) for _, answer in turns)
+            samples += [Sample("", *turn, advantage=(reward - mean) / spread, weight=1 / shared_by) for turn in turns]
     if not learner.trees or not samples:
         return [Row([sample]) for sample in samples]
     return [Row(cast("list[Sample]", row)) for row in rows_of(samples, learner.row_nodes)]

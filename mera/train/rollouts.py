@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -17,9 +18,26 @@ Reward = Callable[[Sequence[tuple[int, str]]], Sequence[float]]
 """A reward for each pair of a prompt's index and an answer. No pair comes twice in one call."""
 Helper = Callable[[Mapping[str, torch.Tensor], Sequence[list[int]], float], Callable[[], list[Decoded] | None]]
 """Begins sampling elsewhere, given the adapter's weights, prompts and the seconds left. Its result waits."""
+Turns = list[tuple[list[int], list[int]]]
+"""One rollout: each of its prompts, with the answer that was sampled."""
 
 # Samples share most of their tokens, so far more of them than of served calls fit in a batch.
 _BATCH_SAMPLES = 256
+
+
+class Rewarded(Protocol):
+    """The rollouts of one task."""
+
+    @property
+    def rollouts(self) -> Sequence[Turns]: ...
+
+    @property
+    def rewards(self) -> Sequence[float]: ...
+
+
+class Source(Protocol):
+    def groups(self, indices: Sequence[int], deadline: float, /) -> Sequence[Rewarded]:
+        """One for each task, from the adapter as it is now. There are none if time runs out."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +46,21 @@ class Group:
     answers: list[list[int]]
     rewards: list[float]
 
+    @property
+    def rollouts(self) -> list[Turns]:
+        return [[(self.prompt, answer)] for answer in self.answers]
+
+
+def sampling_batch(learner: Learner, settings: GrpoSettings) -> Batch:
+    sampler = Sampler(settings.temperature, settings.top_p, torch.Generator().manual_seed(settings.seed))
+    return batch_for(learner.model, learner.trees, choose=sampler, max_calls=_BATCH_SAMPLES)
+
 
 class Sampling:
     """Answers from the adapter as it is at each call."""
 
     def __init__(self, learner: Learner, settings: GrpoSettings, answer_tokens: int) -> None:
-        sampler = Sampler(settings.temperature, settings.top_p, torch.Generator().manual_seed(settings.seed))
-        self._batch = batch_for(learner.model, learner.trees, choose=sampler, max_calls=_BATCH_SAMPLES)
+        self._batch = sampling_batch(learner, settings)
         self._stop = learner.tokenizer.terminator, answer_tokens
 
     def __call__(self, prompts: Sequence[list[int]], deadline: float) -> list[Decoded] | None:
