@@ -9,6 +9,7 @@ from prefect.states import Completed
 
 from mera.core import progress
 from mera.gate.report import Report
+from mera.tasks.chain import distil_team, gate_solo
 from mera.tasks.experiences import mine_experiences
 from mera.tasks.gate import replay_gate
 from mera.tasks.grpo import reinforce_adapter
@@ -54,12 +55,13 @@ def scheduled_cycle(folder: Path) -> State[None]:
 def _adapt(plan: Plan) -> tuple[int, Report]:
     """In this order the adapter sees the current skills, and the router sees the current student."""
     with plan.underway():
+        distilled = distil_team(plan)
         slept = induce_programs(plan)
         course = Course(plan, replay_teacher(plan), mine_experiences(plan))
         while course.next_cycle():
             skillbook = update_skillbook(course)
             search = search_settings(course, skillbook)
-            trained = train_adapter(course, skillbook, search)
+            trained = train_adapter(course, skillbook, search, distilled.solo if distilled else None)
             course.add(trained, fit_router(course, trained))
             if (
                 course.settings.grpo.max_minutes
@@ -68,7 +70,8 @@ def _adapt(plan: Plan) -> tuple[int, Report]:
             ):
                 course.add(reinforced, fit_router(course, reinforced))
         judged = replay_gate(course, slept)
-        report = write_report(course, judged, search)
+        chain = gate_solo(plan, distilled, judged)
+        report = write_report(course, judged, search).model_copy(update={"chain": chain})
         version = register_candidate(plan, report)
         offer_candidate(plan.workload, version)
     return version, report

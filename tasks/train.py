@@ -18,8 +18,8 @@ _STAGE = "Training the adapter"
 
 
 @stage()
-def train_adapter(course: Course, skills: Revised, search: Search) -> Trained:
-    return course.once("adapter", Trained, lambda: _train(course, skills, _settings(course, search)))
+def train_adapter(course: Course, skills: Revised, search: Search, solo: str | None = None) -> Trained:
+    return course.once("adapter", Trained, lambda: _train(course, skills, _settings(course, search), solo))
 
 
 def _settings(course: Course, search: Search) -> TrainSettings:
@@ -34,7 +34,7 @@ def _settings(course: Course, search: Search) -> TrainSettings:
     return settings.model_copy(update=changes)
 
 
-def _train(course: Course, skills: Revised, settings: TrainSettings) -> Trained:
+def _train(course: Course, skills: Revised, settings: TrainSettings, solo: str | None) -> Trained:
     plan, lessons, adapter = course.plan, lessons_for(course, skills.book), course.named("adapter")
     resume = Checkpoint(course.folder(f"{course.named('checkpoint')}.safetensors"))
     if before := resume.position():
@@ -53,6 +53,7 @@ def _train(course: Course, skills: Revised, settings: TrainSettings) -> Trained:
         backend=backend_name(),
         skillbook=lessons.served,
         verifiers=plan.verifiers,
+        solo=solo,
     )
     facts = TrainingFacts(
         student=plan.base.name,

@@ -10,8 +10,12 @@ from pathlib import Path
 import torch
 from ray import tune
 
+from mera.chain.practice import PRACTICE_SEEDS, practise
+from mera.chain.solo import Alone
 from mera.core.slices import Slice
 from mera.core.values import Json
+from mera.demo.scenarios import find_scenario
+from mera.episodes.settings import EpisodeSettings
 from mera.gate.rewards import reward_for
 from mera.models.adapters import hash_adapter
 from mera.models.student import BaseModelRef
@@ -74,6 +78,18 @@ def grpo_trial(
             tell(now.done, f"{now.groups:,} prompts, reward {now.last_reward or 0:.2f}")
 
         _hand_over(folder, reinforce(base, start, prompts, reward, settings, limit, folder, on_step, others))
+
+
+def dapo_trial(config: Json, state: State, start: Path, episodes: EpisodeSettings, plugins: Path) -> None:
+    search_in(plugins)
+    alone = Alone(find_scenario(str(episodes.environment)), episodes.max_calls, state.verifiers.check())
+    base, settings = state.base.folder(), GrpoSettings(**config)
+    with _working() as (folder, tell):
+
+        def on_step(now: Reinforced) -> None:
+            tell(now.done, f"{now.groups:,} tasks, reward {now.last_reward or 0:.2f}")
+
+        _hand_over(folder, practise(base, start, alone, PRACTICE_SEEDS, settings, state.limits, folder, on_step))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from mera.cli import adapt, adapters, data, releases, scheduling, serving, skills, tapes, versions
+from mera.cli import adapt, adapters, chain, data, releases, scheduling, serving, skills, tapes, versions
 from mera.cli.session import Session, json_option
 from mera.cli.terminal import silence_exit
 from mera.cli.text import printable
@@ -28,6 +28,7 @@ _COMMANDS = [
     versions.report,
     skills.skills,
     tapes.tape,
+    chain.chain,
     releases.status,
     releases.promote,
     releases.canary,

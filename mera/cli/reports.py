@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from mera.cli.chain import chain_text
 from mera.cli.programs import programs_text
 from mera.cli.text import WIDTH, table_text
 from mera.core.values import Json
@@ -46,6 +47,8 @@ def report_text(version: int, report: "Report") -> str:
         lines += ["", _episodes_text(report.episodes)]
     if report.programs:
         lines += ["", programs_text(report.programs)]
+    if report.chain:
+        lines += ["", chain_text(report.chain)]
     if len(report.cycles) > 1:
         lines += ["", _cycles_text(report)]
     notes = (textwrap.fill(note, WIDTH, initial_indent="- ", subsequent_indent="  ") for note in report.notes)

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from mera.core.stored import Document, Record
+from mera.gate.alone import ChainReport
 from mera.gate.analysis import Analysis
 from mera.gate.cost import Prices, cost_ratio, cost_ratio_1_to_10
 from mera.gate.cycles import CycleFacts, TrainingFacts, TrialFacts
@@ -132,6 +133,8 @@ class Report(Scores, Document, frozen=True):
     """On fresh seeds, where the workload names an environment and the state was admitted."""
     programs: ProgramEvidence | None = None
     """Where the cycle had a sleep stage. Every other figure is of the state without its library."""
+    chain: ChainReport | None = None
+    """Where the cycle distilled a team. It has a verdict of its own."""
 
 
 def with_second_answers(scores: Scores, outcomes: Mapping[str, Outcome], again: Mapping[str, bool]) -> Scores:

@@ -42,6 +42,8 @@ class State(Document, frozen=True):
     router: Router = Router()
     point: OperatingPoint | None = None
     """None: the student is never tried."""
+    solo: str | None = None
+    """The content hash of the model that was distilled from a team. The cascade never runs it."""
 
     def at(self, point: OperatingPoint | None) -> "State":
         return self.model_copy(update={"point": point})

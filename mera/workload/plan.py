@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound=Record)
 _DECIDING = {"workload", "student", "skills", "train", "tune", "grpo", "cycles", "routing", "verify", "gate", "prices"}
-_DECIDING |= {"experiences", "programs", "safety", "episodes"}
+_DECIDING |= {"experiences", "programs", "chain", "safety", "episodes"}
 _DECIDING_TEACHER = {"base_url", "ask_model", "local_model", "max_dollars", "repair_turns", "consistency_slices"}
 
 

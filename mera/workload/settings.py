@@ -8,6 +8,7 @@ from typing import Any, Literal, get_origin
 from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
 
+from mera.chain.settings import ChainSettings
 from mera.core.errors import InputError
 from mera.core.stored import Record, read_toml
 from mera.core.values import parse_container
@@ -69,6 +70,7 @@ class Settings(Record, frozen=True):
     train: TrainSettings = TrainSettings()
     tune: TuneSettings = TuneSettings()
     grpo: GrpoSettings = GrpoSettings()
+    chain: ChainSettings = ChainSettings()
     cycles: CycleSettings = CycleSettings()
     routing: RoutingSettings = RoutingSettings()
     verify: VerifySettings = VerifySettings()

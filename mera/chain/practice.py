@@ -1,0 +1,63 @@
+"""Multi-turn DAPO: the solo samples whole episodes, and the environment's verdict is its only reward."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mera.chain.solo import TOO_LONG, Alone, Solo
+from mera.models.protocol import Decoded, PromptTooLongError
+from mera.models.student import Limits
+from mera.train.dialogues import Dialogues
+from mera.train.grpo import reinforce_with
+from mera.train.grpo_settings import GrpoSettings, Reinforced
+from mera.train.lora import Learner
+
+if TYPE_CHECKING:
+    from mera.models.tokens import ChatTokenizer
+
+# Both lie below the gate's seeds, and far from the small ones that people choose.
+CHOICE_SEEDS, PRACTICE_SEEDS = range(2**28, 2**29), range(2**29, 2**29 + 10**4)
+
+
+def practise(
+    base: Path,
+    start: Path,
+    alone: Alone,
+    seeds: Sequence[int],
+    settings: GrpoSettings,
+    limits: Limits,
+    output: Path,
+    on_step: Callable[[Reinforced], None] = lambda _: None,
+) -> Reinforced:
+    """Go on from the adapter in `start` until time is up, and write one to `output`."""
+
+    def dialogues(learner: Learner) -> Dialogues:
+        def begin(index: int) -> _InTokens:
+            return _InTokens(Solo(alone, seeds[index]), learner.tokenizer, limits.prompt_tokens)
+
+        return Dialogues(learner, begin, settings, limits.answer_tokens)
+
+    return reinforce_with(base, start, len(seeds), dialogues, settings, output, on_step)
+
+
+def better_of(success: Mapping[str, float]) -> str:
+    """DAPO's adapter is kept unless it completes fewer episodes than the one that it started from."""
+    return "dapo" if success["dapo"] >= success["sft"] else "sft"
+
+
+class _InTokens:
+    def __init__(self, solo: Solo, tokenizer: "ChatTokenizer", prompt_tokens: int) -> None:
+        self._solo, self._tokenizer, self._limit = solo, tokenizer, prompt_tokens
+
+    def prompt(self) -> list[int] | None:
+        try:
+            return self._tokenizer.prompt_within(chat, self._limit) if (chat := self._solo.chat) else None
+        except PromptTooLongError:
+            self._solo.stopped = TOO_LONG
+            return None
+
+    def take(self, prompt: list[int], answer: Decoded) -> None:
+        self._solo.take(self._tokenizer.completion(prompt, answer))
+
+    def reward(self) -> float:
+        return float(self._solo.success)

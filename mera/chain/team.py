@@ -1,0 +1,28 @@
+"""A team's members, and the one agent that stands for them all."""
+
+from collections.abc import Iterator
+
+from mera.core.errors import InputError
+from mera.core.values import Json
+from mera.episodes import Agent
+
+
+def members(lead: Agent, above: str = "") -> Iterator[tuple[str, Agent]]:
+    """Each with its path, as tapes name it."""
+    yield (path := above + lead.name), lead
+    for sub in lead.sub_agents:
+        yield from members(sub, f"{path}/")
+
+
+def as_one(team: Agent) -> Agent:
+    """It has every member's tools, and nobody to delegate to."""
+    tools: dict[str, Json] = {}
+    for path, member in members(team):
+        for tool in member.tools:
+            name, schema = tool["function"]["name"], tool["function"].get("parameters")
+            if tools.setdefault(name, tool)["function"].get("parameters") != schema:
+                raise InputError(
+                    f"The tool {name!r} of {path} takes other arguments than another member's, and one model can't "
+                    "have both. Rename one."
+                )
+    return Agent("solo", team.instructions, list(tools.values()))

@@ -1,0 +1,104 @@
+"""Commands for a team's trajectories, and for the one model that is distilled from them."""
+
+import textwrap
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from mera.cli.session import Session, command
+from mera.cli.text import WIDTH
+from mera.core.errors import InputError
+
+if TYPE_CHECKING:
+    from mera.gate.alone import ChainReport
+
+_environment = click.option("--environment", metavar="NAME", help="The team's. The default is episodes.environment.")
+
+
+@command
+@click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
+@click.argument("tapes", metavar="[TAPE_FILE]...", nargs=-1)
+@_environment
+def export(session: Session, file: Path, tapes: tuple[str, ...], environment: str | None) -> None:
+    """Write the train split's tapes, or those in these files and folders, as tagged trajectories. None is filtered."""
+    from mera.chain.trajectories import trajectory_of
+    from mera.cli.tapes import _files, _load
+    from mera.core.stored import atomic
+    from mera.core.values import dumps
+    from mera.workload.playing import scenario_for
+    from mera.workload.trajectories import train_trajectories
+
+    with session.workload() as workload:
+        team, settings = scenario_for(workload, environment)[1].agent, workload.settings.chain
+        if tapes:
+            found = [trajectory_of(_load(path), team, settings) for path in _files(session, tapes)]
+        else:
+            snapshot = workload.snapshot()
+            found = list(train_trajectories(snapshot, workload.dataset(snapshot), team, settings))
+    lines = [dumps(one.as_record(team)) + "\n" for one in found if not isinstance(one, str)]
+    left_out = Counter(one for one in found if isinstance(one, str))
+    reasons = "".join(f" Left out {count:,}: the tape {why}." for why, count in left_out.items())
+    if not lines:
+        raise InputError(f"No tape gives a trajectory.{reasons} `mera tape record` writes some of this team's.")
+    with atomic(file) as temporary:
+        temporary.write_text("".join(lines), encoding="utf-8")
+    value = {"path": str(file), "trajectories": len(lines), "left_out": left_out}
+    session.show(value, f"Wrote {len(lines):,} trajectories to {file}.{reasons}")
+
+
+@command
+@click.argument("version")
+@click.option("--episodes", type=click.IntRange(1, 10**6), default=1, help="How many. The default is 1.")
+@click.option("--seed", type=click.IntRange(0, 2**62), default=0, help="Of the first episode. The rest count up.")
+@_environment
+def run(session: Session, version: str, episodes: int, seed: int, environment: str | None) -> None:
+    """Play episodes with a version's admitted solo, and no team or teacher."""
+    from mera.traces.tagged import write_steps
+    from mera.workload.playing import scenario_for
+    from mera.workload.solos import admitted_solo, play_solo
+
+    with session.workload() as workload:
+        _, scenario = scenario_for(workload, environment)
+        folder, seeds = admitted_solo(workload, version, scenario), range(seed, seed + episodes)
+        solos = play_solo(folder, scenario, workload.settings.episodes.max_calls, seeds, "Playing alone")
+    rows = [
+        {
+            "seed": solo.seed,
+            "task": solo.task,
+            "steps": [{"tag": step.tag, "text": step.text} for step in solo.steps],
+            "success": solo.success,
+            "stopped": solo.stopped or None,
+            "input_tokens": sum(usage.input_tokens for usage in solo.usage),
+            "output_tokens": sum(usage.output_tokens for usage in solo.usage),
+        }
+        for solo in solos
+    ]
+    lines = []
+    for solo in solos:
+        outcome = "succeeded" if solo.success else f"failed ({solo.stopped})" if solo.stopped else "failed"
+        lines += [f"Seed {solo.seed} {outcome}: {solo.task}", *(f"  {write_steps([step])}" for step in solo.steps)]
+    session.show(rows, "\n".join([*lines, f"{sum(s.success for s in solos):,} of {episodes:,} episodes succeeded."]))
+
+
+chain = click.Group("chain", [export, run], help="Export a team's trajectories, and run the model distilled from them.")
+
+
+def chain_text(report: "ChainReport") -> str:
+    counts, training = report.filters, report.training
+    rows = {
+        "Tapes": f"{counts.tapes:,}" + "".join(f"; unusable, {n:,}: {why}" for why, n in counts.unusable.items()),
+        "Dropped": f"{counts.wrong:,} wrong, {counts.unjudged:,} not judged, {counts.redundant:,} redundant, "
+        f"{counts.too_few_hops:,} with too few hops, {counts.unreflective:,} with no reflection",
+        "Kept": f"{counts.kept:,}, and {counts.copies_added:,} copies of the {counts.corrections:,} that self-correct",
+    }
+    if training:
+        rows["SFT"] = f"{training.turns_seen:,} turns, loss {training.loss:.3f}"
+    if training and (dapo := training.dapo):
+        kept = "kept" if training.chosen == "dapo" else "not kept"
+        rows["DAPO"] = f"{dapo.groups:,} tasks, of which {dapo.groups_dropped:,} gave nothing to learn; {kept}"
+    if report.stopped:
+        rows["Cut short"] = ", ".join(f"{count:,} {why}" for why, count in report.stopped.items())
+    headline = textwrap.fill(f"The solo: {report.verdict.replace('_', ' ')}. {report.reason}", WIDTH)
+    return "\n".join([headline, *(f"  {name:<16} {value}" for name, value in rows.items())])

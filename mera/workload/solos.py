@@ -1,0 +1,58 @@
+"""A solo's files. It is a state of its own, kept inside the folder of the state that names it."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from mera.chain.prompts import interface_of
+from mera.chain.solo import Alone, Solo
+from mera.chain.team import as_one
+from mera.core.errors import InputError
+from mera.episodes import Scenario
+from mera.runtime.state import State, adapter_of, open_state
+from mera.workload.folder import Workload
+
+_FOLDER = "solo"
+
+
+def solos_in(folder: Path) -> Path:
+    return folder / _FOLDER
+
+
+def keep_solo(solo: Path, state: Path) -> None:
+    """There it is registered, fetched and removed with the state."""
+    shutil.copytree(solo, solos_in(state) / solo.name, dirs_exist_ok=True)
+
+
+def play_solo(folder: Path, scenario: Scenario, max_calls: int, seeds: Sequence[int], stage: str) -> list[Solo]:
+    """The gate and the command both play it this way. Raises BrokenStateError for a damaged one."""
+    return play_adapter(open_state(folder), adapter_of(folder), scenario, max_calls, seeds, stage)
+
+
+def play_adapter(
+    state: State, adapter: Path, scenario: Scenario, max_calls: int, seeds: Sequence[int], stage: str
+) -> list[Solo]:
+    return Alone(scenario, max_calls, state.verifiers.check()).play(state.load_model(adapter), seeds, stage)
+
+
+def admitted_solo(workload: Workload, version: str, scenario: Scenario) -> Path:
+    """Its folder, if the gate's verdict holds for this scenario on this machine."""
+    from mera.models.network import backend_name
+
+    number, state, report = workload.open_version(version)
+    if report.chain is None:
+        raise InputError(f"Version {number} has no solo. Set chain.enabled = true, and run `mera cycle`.")
+    if report.chain.verdict != "admitted" or state.solo is None:
+        raise InputError(f"Version {number}'s solo was not admitted, so it may not act. {report.chain.reason}")
+    if report.chain.interface != interface_of(as_one(scenario.agent)):
+        raise InputError(
+            f"Version {number}'s solo was judged with other instructions or tools than this environment's. Give the "
+            "one that it was judged in, or run `mera cycle` again."
+        )
+    folder = solos_in(workload.states / report.content_hash) / state.solo
+    if (judged := open_state(folder).backend) != backend_name():
+        raise InputError(
+            f"Version {number}'s solo was judged on {judged}, and this machine has {backend_name()}. Run it where "
+            "it was judged, or run `mera cycle` here."
+        )
+    return folder

@@ -1,0 +1,139 @@
+"""Chain of agents: distil the team into a solo, and gate it."""
+
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from mera.chain.examples import examples_from
+from mera.chain.filters import Filtered
+from mera.chain.practice import CHOICE_SEEDS, better_of
+from mera.chain.prompts import interface_of
+from mera.chain.team import as_one
+from mera.core import progress
+from mera.core.errors import BrokenStateError, InputError
+from mera.core.stored import Record
+from mera.core.values import Json
+from mera.gate.alone import ChainReport, SoloDecision, SoloTraining, judge_solo
+from mera.gate.episodes import Arena
+from mera.gate.looks import alpha_of
+from mera.models.network import backend_name
+from mera.runtime.state import State, save_state
+from mera.skills.book import SkillBook
+from mera.tasks.stage import stage
+from mera.tasks.trial import dapo_trial, sft_trial
+from mera.tasks.tuning import Trials, on_ray
+from mera.train.checkpoint import Checkpoint, Training
+from mera.train.grpo_settings import Reinforced
+from mera.train.packing import Example
+from mera.workload.plan import Plan
+from mera.workload.reporting import Judged
+from mera.workload.solos import keep_solo, play_adapter, play_solo, solos_in
+from mera.workload.trajectories import train_trajectories
+
+_STAGE = "Distilling the team"
+
+
+class Distilled(Record, frozen=True):
+    filters: Filtered
+    solo: str | None = None
+    """Its content hash. None where no trajectory was left to learn from."""
+    training: SoloTraining | None = None
+
+
+@stage()
+def distil_team(plan: Plan) -> Distilled | None:
+    """It needs only the tapes and the environment, so one run's cycles share it."""
+    return plan.once("solo", Distilled, lambda: _distil(plan)) if plan.workload.settings.chain.enabled else None
+
+
+@stage()
+def gate_solo(plan: Plan, distilled: Distilled | None, judged: Judged) -> ChainReport | None:
+    return distilled and plan.once("solo's gate", ChainReport, lambda: _report(plan, distilled, judged))
+
+
+def _arena(plan: Plan) -> Arena:
+    if plan.arena is None:
+        raise InputError("chain.enabled is true, but a solo is judged on whole episodes. Set episodes.environment.")
+    return plan.arena
+
+
+def _distil(plan: Plan) -> Distilled:
+    settings, team = plan.workload.settings.chain, _arena(plan).scenario.agent
+    progress.report(_STAGE, 0, "reading the tapes")
+    found = train_trajectories(plan.snapshot, plan.data, team, settings)
+    examples, filters = examples_from(found, settings, plan.tokenizer, plan.limits)
+    if not examples:
+        progress.report(_STAGE, 1, "No trajectory passed the filters.")
+        return Distilled(filters=filters)
+    adapters = {name: plan.cycle.folder / f"solo after {name}" for name in ("sft", "dapo")}
+    with on_ray(plan.workload, _STAGE) as trials:
+        state, training = _sft(plan, trials, examples, adapters["sft"])
+        states = {"sft": state}
+        if settings.dapo_minutes:
+            practised, dapo = _dapo(plan, trials, state, adapters["sft"], adapters["dapo"])
+            training = training.model_copy(update={"dapo": dapo})
+            states |= {"dapo": practised} if dapo.updates else {}
+    progress.report(_STAGE, 1, f"{filters.kept:,} of {filters.tapes:,} tapes, loss {training.loss:.3f}")
+    if len(states) > 1:
+        success = {name: _choice_success(plan, states[name], adapters[name]) for name in states}
+        training = training.model_copy(update={"choice_success": success, "chosen": better_of(success)})
+    folder = save_state(states[training.chosen], adapters[training.chosen], solos_in(plan.cycle.folder))
+    return Distilled(filters=filters, solo=folder.name, training=training)
+
+
+def _sft(plan: Plan, trials: Trials, examples: list[Example], adapter: Path) -> tuple[State, SoloTraining]:
+    settings, resume = plan.workload.settings, Checkpoint(plan.cycle.folder / "solo.safetensors")
+    data = {"base": plan.base, "examples": examples, "resume": resume, "start": None}
+    (result,) = trials.run(sft_trial, data, settings.train.model_dump() | {"max_minutes": settings.chain.sft_minutes})
+    metrics = trials.keep(result, adapter)
+    done = Training.model_validate_json(metrics["result"])
+    state = State(
+        base=plan.base,
+        adapter_files=metrics["adapter_files"],
+        probe=done.probe,
+        limits=plan.limits,
+        backend=backend_name(),
+        skillbook=SkillBook(skills={}),
+        verifiers=plan.verifiers,
+    )
+    return state, SoloTraining(turns=len(examples), turns_seen=done.examples, seconds=done.seconds, loss=done.loss)
+
+
+def _dapo(plan: Plan, trials: Trials, state: State, start: Path, adapter: Path) -> tuple[State, Reinforced]:
+    settings = plan.workload.settings
+    data: Json = {"state": state, "start": start, "episodes": settings.episodes, "plugins": plan.workload.root}
+    (result,) = trials.run(dapo_trial, data, settings.grpo.model_dump() | {"max_minutes": settings.chain.dapo_minutes})
+    metrics = trials.keep(result, adapter)
+    done = Reinforced.model_validate_json(metrics["result"])
+    changes = {"adapter_files": metrics["adapter_files"], "probe": done.probe}
+    return state.model_copy(update=changes), done.model_copy(update={"probe": None})
+
+
+def _choice_success(plan: Plan, state: State, adapter: Path) -> float:
+    arena, seeds = _arena(plan), CHOICE_SEEDS[: plan.workload.settings.chain.choice_count]
+    try:
+        solos = play_adapter(
+            state, adapter, arena.scenario, arena.settings.max_calls, seeds, f"Playing the {adapter.name}"
+        )
+    except BrokenStateError:
+        return 0  # If it is chosen all the same, the gate meets the same error, and refuses with it.
+    return fmean(solo.success for solo in solos)
+
+
+def _report(plan: Plan, distilled: Distilled, judged: Judged) -> ChainReport:
+    if distilled.solo:
+        keep_solo(solos_in(plan.cycle.folder) / distilled.solo, state := plan.workload.states / judged.content_hash)
+        decision = _judge(plan, solos_in(state) / distilled.solo)
+    else:
+        reason = "No tape of the train split passed the filters. Record the team's episodes, or change [chain]."
+        decision = SoloDecision(verdict="insufficient_evidence", reason=reason)
+    interface = interface_of(as_one(_arena(plan).scenario.agent))
+    return ChainReport(**dict(decision), interface=interface, filters=distilled.filters, training=distilled.training)
+
+
+def _judge(plan: Plan, solo: Path) -> SoloDecision:
+    arena, look, gate = _arena(plan), plan.look, plan.workload.settings.gate
+    plan.workload.ledger.record(look, plan.cycle.id)  # The cascade's gate may have had no need to.
+    seeds = arena.seeds(["solo", look.number, [slice.id for slice in look.slices]], arena.settings.count)
+    play = partial(play_solo, solo, arena.scenario, arena.settings.max_calls, stage="Playing the solo's episodes")
+    return judge_solo(play, arena, seeds, alpha_of(look.number, gate.budget), gate)

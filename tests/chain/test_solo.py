@@ -1,0 +1,118 @@
+"""The solo's episodes and its gate, with a scripted model."""
+
+from functools import partial
+
+import pytest
+
+from mera.chain.solo import Alone
+from mera.core.errors import BrokenStateError, MeraError
+from mera.episodes import Answered, Reply, Scenario
+from mera.episodes.settings import EpisodeSettings
+from mera.gate.alone import judge_solo
+from mera.gate.cost import Prices
+from mera.gate.decide import GateSettings
+from mera.gate.episodes import Arena
+from mera.models.protocol import PromptTooLongError
+from mera.models.teacher import TeacherError
+from mera.verify.safety import SafetyRule
+from mera.verify.verifiers import Verifiers
+from tests.chain import lamps
+from tests.helpers import ScriptedModel
+
+ON, DONE = '<plan>On.</plan><tool>switch {"on":true}</tool>', "<answer>Done.</answer>"
+
+
+class Model(ScriptedModel):
+    async def close(self):
+        self.closed = True
+
+
+def play(*turns, lamp=None, rules=()):
+    lamp, left = lamp or lamps.Lamp(), iter(turns)
+    model = Model(lambda text: next(left))
+    alone = Alone(Scenario(lamps.TEAM, lambda: lamp), 3, Verifiers(rules=rules).check())
+    (solo,) = alone.play(model, [7], "")
+    assert model.closed
+    return solo, lamp, model
+
+
+def test_the_runtime_supplies_each_observation_as_text_in_a_turn_of_its_own():
+    solo, lamp, model = play(ON, DONE, lamp=lamps.Lamp("<answer>No.</answer>"))
+    assert (solo.success, lamp.calls) == (True, [{"on": True}])
+    assert [(turn.role, turn.text) for turn in model.chats[-1][1:]] == [
+        ("user", "7 light"),
+        ("assistant", ON),
+        ("user", "&lt;answer>No.&lt;/answer>"),
+    ]
+
+
+@pytest.mark.parametrize("turn", [f"{ON}<observation>ok</observation>{DONE}", ON + DONE, "<plan>On.</plan>", "On.", ""])
+def test_a_turn_that_is_not_thoughts_and_one_action_does_nothing_and_fails(turn):
+    solo, lamp, _ = play(turn)
+    assert (solo.success, solo.stopped, lamp.calls) == (False, "turn unreadable", [])
+
+
+def test_a_call_against_its_schema_gets_an_error_and_the_episode_goes_on():
+    solo, lamp, model = play('<tool>switch {"on":3}</tool>', ON, DONE)
+    assert "bad arguments" in model.chats[1][-1].text
+    assert (solo.success, lamp.calls) == (True, [{"on": True}])
+
+
+def test_an_action_that_breaks_a_safety_rule_never_runs():
+    solo, lamp, _ = play(ON, rules=[SafetyRule(name="dark", tool="switch", must="args.on == false")])
+    assert (solo.success, solo.stopped, lamp.calls) == (False, 'check failed: safety rule "dark" is broken', [])
+
+
+def test_running_out_of_calls_fails_even_with_the_work_done():
+    solo, lamp, _ = play(ON, ON, ON)
+    assert (solo.success, lamp.on) == (False, True)
+
+
+def test_an_environment_that_raises_is_named_with_the_remedy():
+    lamp = lamps.Lamp()
+    lamp.call = lambda tool, arguments: {}[tool]
+    with pytest.raises(MeraError, match=r"KeyError: 'switch'.*return the error as the tool's result"):
+        play(ON, lamp=lamp)
+
+
+def judged(script, count=100, prices=Prices(), teacher=lamps.teacher):  # noqa: B008
+    async def answer(request):
+        return Answered(teacher(request))
+
+    arena = Arena(lamps.scenario(), lambda lamp: answer, EpisodeSettings(max_success_drop=0.1), prices)
+    alone = partial(Alone(arena.scenario, 8, Verifiers().check()).play, Model(script), stage="")
+    return judge_solo(alone, arena, range(count), 0.04, GateSettings())
+
+
+def failing(below):
+    return lambda text: DONE if text == "ok" or int(text.split()[0]) < below else ON
+
+
+def raising(error):
+    def fail(_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict", "cause"),
+    [
+        ({"script": failing(0)}, "admitted", "completes 100.0% of episodes"),
+        ({"script": failing(8)}, "insufficient_evidence", "100 episodes can't prove the 10-point margin"),
+        ({"script": failing(0), "count": 10}, "insufficient_evidence", "Raise episodes.count"),
+        ({"script": failing(11)}, "rejected", "completes 89.0% of episodes"),
+        ({"script": failing(0), "prices": Prices(student_input=100)}, "rejected", "does not save 5%"),
+        ({"script": raising(PromptTooLongError())}, "rejected", "completes 0.0% of episodes"),
+        ({"script": raising(BrokenStateError("Corrupted."))}, "rejected", "Corrupted."),
+        ({"script": failing(0), "teacher": lambda _: Reply("No.")}, "insufficient_evidence", "completed no episode"),
+        ({"script": failing(0), "teacher": raising(TeacherError("Capped."))}, "insufficient_evidence", "Capped."),
+    ],
+)
+def test_the_gate_admits_only_a_solo_that_provably_holds_success_and_saves(options, verdict, cause):
+    decision = judged(**options)
+    assert (decision.verdict, cause in decision.reason) == (verdict, True), decision.reason
+
+
+def test_the_solo_and_the_team_are_paired_by_seed():
+    assert judged(failing(3)).episodes.lost_seeds == (0, 1, 2)
