@@ -38,7 +38,7 @@ class Nursery:
             bed = self.beds.get(arguments["plant"])
             return {"place": {"bed": bed}} if bed else {"error": "no such plant"}
         self.done.append((arguments["bed"], arguments.get("ml", 0)))
-        return {"ok": True}
+        return {"status": "open" if len(self.done) < len(self.jobs) else "finished"}
 
     def hear(self, words):
         return None

@@ -110,6 +110,9 @@ def test_a_cycle_induces_and_judges_a_library_that_an_agent_can_then_use(tiny, t
     programs = result["report"]["programs"]
     assert (result["verdict"], programs["verdict"]) == ("admitted", "admitted")
     assert (programs["fresh"]["calls_per_episode"], programs["inducer_dollars"] > 0) == (2, True)
+    (test,) = programs["tests"]  # The experiences save a part, and the library gets no credit for it.
+    scores = test["scores"]
+    assert test["cost_ratio"] > scores["cost_per_completed_task"] / scores["teacher_cost_per_completed_task"]
     assert "def carry_out(request: str)" in mera("-C", tmp_path, "skills", "show").stdout
 
     mera_json("-C", tmp_path, "skills", "library", file := tmp_path / "library.json", "--version", 1)
@@ -119,6 +122,7 @@ def test_a_cycle_induces_and_judges_a_library_that_an_agent_can_then_use(tiny, t
     (row,) = mera_json("-C", tmp_path, "tape", "record", "--library", file, "--seed", 999)
     assert (row["success"], row["calls"], Tape.load(tmp_path / row["tape"]).library) == (True, 2, library.version)
     assert json.loads(mera("--json", "-C", tmp_path, "tape", "replay", "tapes", "--library", file).stdout)[0]["same"]
+    assert "Programs: admitted" in mera("-C", tmp_path, "report").stdout
     assert "Give its file with --library" in mera("-C", tmp_path, "tape", "replay", "tapes").stderr
 
 
