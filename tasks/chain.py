@@ -48,7 +48,7 @@ def distil_team(plan: Plan) -> Distilled | None:
 
 @stage()
 def gate_solo(plan: Plan, distilled: Distilled | None, judged: Judged) -> ChainReport | None:
-    return distilled and plan.once("solo's gate", ChainReport, lambda: _report(plan, distilled, judged))
+    return plan.once("solo's gate", ChainReport, lambda: _report(plan, distilled, judged)) if distilled else None
 
 
 def _arena(plan: Plan) -> Arena:

@@ -19,7 +19,7 @@ from mera.models.protocol import Chat, Completion, PromptTooLongError, ServingMo
 from mera.traces.tagged import Tagged
 
 TOO_LONG = "prompt too long"
-_AT_ONCE = 24
+_AT_ONCE = 16
 """More would push each other's earlier turns out of the engine's cache."""
 
 

@@ -40,7 +40,7 @@ def hand(name, task="on"):
 
 def teacher(request):
     if request.messages[-1]["role"] == "tool":
-        return Reply("" if request.instructions == "Do." else "ok")
+        return Reply("ok")
     return switch() if request.instructions == "Do." else Reply("on", (hand("doer"),))
 
 

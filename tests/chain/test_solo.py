@@ -4,9 +4,12 @@ from functools import partial
 
 import pytest
 
+from mera.chain.settings import ChainSettings
 from mera.chain.solo import Alone
+from mera.chain.trajectories import trajectory_of
 from mera.core.errors import BrokenStateError, MeraError
-from mera.episodes import Answered, Reply, Scenario
+from mera.demo import order_team
+from mera.episodes import Answered, Reply, Scenario, run
 from mera.episodes.settings import EpisodeSettings
 from mera.gate.alone import judge_solo
 from mera.gate.cost import Prices
@@ -14,6 +17,7 @@ from mera.gate.decide import GateSettings
 from mera.gate.episodes import Arena
 from mera.models.protocol import PromptTooLongError
 from mera.models.teacher import TeacherError
+from mera.traces.tagged import turns_of, write_steps
 from mera.verify.safety import SafetyRule
 from mera.verify.verifiers import Verifiers
 from tests.chain import lamps
@@ -73,6 +77,19 @@ def test_an_environment_that_raises_is_named_with_the_remedy():
     lamp.call = lambda tool, arguments: {}[tool]
     with pytest.raises(MeraError, match=r"KeyError: 'switch'.*return the error as the tool's result"):
         play(ON, lamp=lamp)
+
+
+def test_a_solo_that_writes_the_teams_turns_meets_the_teams_observations_and_outcome():
+    scenario, outcomes = order_team.scenario(), set()
+    for seed in range(40):
+        orders = scenario.environment()
+        tape = run(scenario.agent, orders, scenario.teacher(orders), seed=seed)
+        taught = trajectory_of(tape, scenario.agent, ChainSettings())
+        turns = (write_steps(turn) for turn, _ in turns_of(taught.steps))
+        (solo,) = Alone(scenario, 14, Verifiers().check()).play(Model(lambda _, left=turns: next(left)), [seed], "")
+        assert (solo.task, tuple(solo.steps), solo.success) == (taught.task, taught.steps, tape.success)
+        outcomes.add(solo.success)
+    assert outcomes == {True, False}
 
 
 def judged(script, count=100, prices=Prices(), teacher=lamps.teacher):  # noqa: B008

@@ -97,7 +97,7 @@ def test_the_lake_gives_the_train_splits_trajectories_as_their_files_do(traces, 
     assert 0 < len(found) < len(tapes)
 
 
-def test_export_writes_tape_files_as_trajectories(tmp_path):
+def test_export_writes_tape_files_or_the_lake_as_trajectories(tmp_path):
     (tmp_path / "mera.toml").write_text("[episodes]\nenvironment = 'order-team'\n")
     (tape,) = order_tapes(1)
     tape.save(tmp_path / "tapes" / "one.json")
@@ -107,6 +107,11 @@ def test_export_writes_tape_files_as_trajectories(tmp_path):
     assert not out.exists()
     assert run_command([*export, str(tmp_path / "tapes")], Session()) == 0
     assert json.loads(out.read_text())["trajectory"] == written(tape, order_team.TEAM)
+
+    from_file = json.loads(out.read_text())
+    assert run_command(["-C", str(tmp_path), "ingest", str(tmp_path / "tapes")], Session()) == 0
+    assert run_command(export, Session()) == 0
+    assert json.loads(out.read_text()) == from_file | {"tape_id": named_tape(tape.id)}
 
 
 def made(id, letters, success=True):
