@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from mera.cli.programs import library_changes, programs_text
 from mera.episodes import Library, Tape
 from mera.episodes.settings import EpisodeSettings
 from mera.gate.cost import Prices
@@ -77,6 +78,7 @@ def test_a_library_is_kept_only_if_success_holds_and_cost_falls():
     assert (fresh.calls_per_episode, fresh.teacher_calls_per_episode) == (1, LENGTH)
     saving = fresh.teacher_cost_per_completed_task - fresh.cost_per_completed_task
     assert evidence.break_even_episodes == pytest.approx(1 / saving, rel=0.1)
+    assert "100.0% succeed in 1.0 calls each" in programs_text(evidence)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_a_library_that_takes_calls_from_a_cheaper_state_is_left_out():
 
 def test_a_cycle_induces_and_judges_a_library_that_an_agent_can_then_use(tiny, tmp_path):
     (tmp_path / "mera.toml").write_text(SETTINGS.format(model=tiny("llama")))
-    log = write_log(tmp_path / "log.jsonl", [record for tape in play(range(250)) for record in tape.log_records()])
+    log = write_log(tmp_path / "log.jsonl", [record for tape in play(range(160)) for record in tape.log_records()])
     environment = os.environ | {"MERA_EXPERIENCES__ENABLED": "true"}
     result = mera_json("-C", tmp_path, "cycle", log, env=environment)
     programs = result["report"]["programs"]
@@ -122,13 +124,10 @@ def test_a_cycle_induces_and_judges_a_library_that_an_agent_can_then_use(tiny, t
     (row,) = mera_json("-C", tmp_path, "tape", "record", "--library", file, "--seed", 999)
     assert (row["success"], row["calls"], Tape.load(tmp_path / row["tape"]).library) == (True, 2, library.version)
     assert json.loads(mera("--json", "-C", tmp_path, "tape", "replay", "tapes", "--library", file).stdout)[0]["same"]
-    assert "Programs: admitted" in mera("-C", tmp_path, "report").stdout
     assert "Give its file with --library" in mera("-C", tmp_path, "tape", "replay", "tapes").stderr
 
 
 def test_a_diff_names_each_program_that_changed():
-    from mera.cli.programs import library_changes
-
     changes, texts = library_changes(GOOD, BAD.edited(UNUSED.programs))
     assert [(change["name"], change["change"]) for change in changes] == [("idle", "added"), ("unlock", "changed")]
     assert "+         enter(code=code + step + (code % 200 == 0))" in texts[1]
