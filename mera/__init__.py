@@ -1,6 +1,6 @@
 """Move an agent's model calls to a small model, where replay proves it safe.
 
-The names here are the whole public Python API: what a check or a grade needs. Submodules are private.
+The public API is the names here, which a check or a grade needs, and those of `mera.episodes`. The rest is private.
 """
 
 from mera.core.chat import Reply, Request, ToolCall

@@ -148,7 +148,7 @@ def test_nothing_of_one_persons_is_kept(tmp_path):
 
 
 def test_failed_tapes_teach_nothing_and_lower_the_success_rate(tmp_path):
-    bad = [tape(n, calls("unlock", user="root"), feedback={"success": 0}) for n in range(1201, 1500, 3)]
+    bad = [tape(n, calls("unlock", user="root"), feedback={"name": "success", "score": 0}) for n in range(1201, 1500, 3)]
     data = lake(tmp_path, [*map(tape, range(1000, 1200)), *bad])
     found = all_of(mined(replace(data, splits=data.splits | {"calibrate": []})))
     assert "root" not in "".join(map(str, found))
