@@ -32,13 +32,19 @@ class BlockAttention:
         The query heads that share a key head become rows of one head, so that no key is copied for them.
         """
         _, heads, group, size = queries.shape
-        blocks, outputs = memory.index_select(0, self._keys).split(self._sizes), []
-        for part, block, bias in zip(queries.split(self._rows), blocks, self._biases, strict=True):
-            keys, values = block.permute(1, 2, 0, 3)[:, None]
+        gathered = memory.index_select(0, self._keys)
+
+        def attend(part: torch.Tensor, block: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+            keys, values = block.permute(1, 2, 0, 3).unsqueeze(1).unbind()
             folded = part.transpose(0, 1).reshape(1, heads, -1, size)
             output = scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
-            outputs.append(output[0].unflatten(1, (-1, group)).transpose(0, 1))
-        return torch.cat(outputs).flatten(1)
+            return output.view(heads, -1, group, size).transpose(0, 1)
+
+        if len(self._biases) == 1:  # A decoding step, where each operation's overhead counts.
+            return attend(queries, gathered, self._biases[0]).flatten(1)
+        return torch.cat([*map(attend, queries.split(self._rows), gathered.split(self._sizes), self._biases)]).flatten(
+            1
+        )
 
 
 def _cost(visible: torch.Tensor, rows: int, device: str) -> int:

@@ -11,6 +11,7 @@ from mera.core.errors import MeraError
 from mera.models.batches import Batch, Call
 from mera.models.drafts import Drafter, Form
 from mera.models.protocol import CLOSED, Decoded
+from mera.models.threads import dismiss_helpers
 
 
 class Engine:
@@ -56,6 +57,7 @@ class Engine:
                 self._step()
             except Exception as error:
                 self._fail_batch(error)
+        dismiss_helpers()
 
     def _has_work(self) -> bool:
         with self._lock:

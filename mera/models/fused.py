@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.functional import rms_norm
+from torch.nn.functional import silu
 
 from mera.models.attention import BlockAttention
 from mera.models.prefixes import SlotPool
-from mera.models.projections import Projection
+from mera.models.projections import Projection, normed
 from mera.models.tree import Pass
 
 FAMILY = frozenset(("llama", "mistral", "qwen2", "qwen3"))
@@ -20,15 +20,17 @@ class FusedTrees:
     batch_tokens = 4096
 
     def __init__(self, network: Any) -> None:
+        if network.config.hidden_act != "silu":
+            raise TypeError("its activation is not SiLU")
         self.device, self._body = network.device, network.model
         self._layers = [_Layer(layer, network.config.num_key_value_heads) for layer in self._body.layers]
-        self._head = Projection([network.lm_head])
+        self._head = Projection([network.lm_head], self._body.norm)
         self._group = network.config.num_attention_heads // network.config.num_key_value_heads
 
-    def pack(self) -> None:
-        """For decoding alone. The network that this was made from can't be run afterwards."""
+    def pack(self, *, keep_network: bool = False) -> None:
+        """Faster on a CPU. Keeping the network that this was made from takes a second copy of the weights."""
         for projection in (self._head, *(p for layer in self._layers for p in layer.projections)):
-            projection.pack()
+            projection.pack(keep_network=keep_network)
 
     def __call__(self, work: Pass, pool: SlotPool | None = None) -> torch.Tensor:
         hidden: torch.Tensor = self._body.embed_tokens(torch.tensor(work.tokens, device=self.device)).detach()
@@ -46,39 +48,55 @@ class FusedTrees:
             if layer is self._layers[-1]:  # No later layer reads the other rows.
                 hidden, attended = hidden[wanted], attended[wanted]
             hidden = layer.finish(hidden, attended)
-        return self._head(_normed(hidden, self._body.norm))
+        return self._head(hidden)
 
 
 class _Layer:
     def __init__(self, layer: Any, key_heads: int) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._layer, self._key_heads, self._size, self.scale = layer, key_heads, attention.head_dim, attention.scaling
+        self._key_heads, self._size, self.scale = key_heads, attention.head_dim, attention.scaling
         self._head_norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
         self.projections: Sequence[Projection] = (
-            Projection([attention.q_proj, attention.k_proj, attention.v_proj]),
+            Projection([attention.q_proj, attention.k_proj, attention.v_proj], layer.input_layernorm),
             Projection([attention.o_proj]),
-            Projection([mlp.gate_proj, mlp.up_proj]),
+            Projection([mlp.gate_proj, mlp.up_proj], layer.post_attention_layernorm),
             Projection([mlp.down_proj]),
         )
 
     def project(self, hidden: torch.Tensor, rotation: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """The queries and the memory, in the shapes that attention takes."""
-        heads = self.projections[0](_normed(hidden, self._layer.input_layernorm)).unflatten(1, (-1, self._size))
+        heads = self.projections[0](hidden).view(len(hidden), -1, self._size)
         query_heads = heads.shape[1] - 2 * self._key_heads
-        turned, values = heads.split([query_heads + self._key_heads, self._key_heads], 1)
+        turned, values = heads.split_with_sizes([query_heads + self._key_heads, self._key_heads], 1)
         if self._head_norms:
             parts = turned.split([query_heads, self._key_heads], 1)
-            turned = torch.cat([_normed(part, norm) for part, norm in zip(parts, self._head_norms, strict=True)], 1)
+            turned = torch.cat([normed(part, norm) for part, norm in zip(parts, self._head_norms, strict=True)], 1)
         turned = torch.addcmul(turned * rotation[0], turned.roll(self._size // 2, -1), rotation[1])
-        queries, keys = turned.split([query_heads, self._key_heads], 1)
-        return queries.unflatten(1, (self._key_heads, -1)), torch.stack([keys, values], 1)
+        queries, keys = turned.split_with_sizes([query_heads, self._key_heads], 1)
+        return queries.view(len(hidden), self._key_heads, -1, self._size), torch.stack([keys, values], 1)
 
     def finish(self, hidden: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
         _, out, widen, narrow = self.projections
         hidden = out(attended).add_(hidden)
-        gate, up = widen(_normed(hidden, self._layer.post_attention_layernorm)).chunk(2, -1)
-        return narrow(self._layer.mlp.act_fn(gate) * up).add_(hidden)
+        if (both := widen(hidden)).requires_grad:
+            return narrow(_Gated.apply(both)).add_(hidden)
+        gate, up = both.chunk(2, -1)
+        return narrow(silu(gate).mul_(up)).add_(hidden)
 
 
-def _normed(hidden: torch.Tensor, norm: Any) -> torch.Tensor:
-    return rms_norm(hidden, hidden.shape[-1:], norm.weight.detach(), norm.variance_epsilon)
+class _Gated(torch.autograd.Function):
+    """SwiGLU. Its two gradients are written side by side, where autograd would make each and then join them."""
+
+    @staticmethod
+    def forward(ctx: Any, both: torch.Tensor) -> torch.Tensor:
+        gate, up = both.chunk(2, -1)
+        ctx.save_for_backward(both, opened := silu(gate))
+        return opened * up
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        both, opened = ctx.saved_tensors
+        (gate, up), (to_gate, to_up) = both.chunk(2, -1), (to_both := torch.empty_like(both)).chunk(2, -1)
+        torch.mul(gradient, opened, out=to_up)
+        torch.ops.aten.silu_backward.grad_input(torch.mul(gradient, up, out=to_gate), gate, grad_input=to_gate)
+        return to_both

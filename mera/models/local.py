@@ -13,6 +13,7 @@ from mera.models.passes import trees_for
 from mera.models.probe import Probe, check_probe, probe_prompts
 from mera.models.protocol import Chat, Completion
 from mera.models.student import Limits
+from mera.models.threads import dismiss_helpers
 from mera.models.tokens import ChatTokenizer
 
 _FORM_CHARS = 100
@@ -32,6 +33,7 @@ class LocalModel:
             check_probe(probe, seen, adapter, self.backend)
         if isinstance(trees := trees_for(network), FusedTrees):
             trees.pack()
+        dismiss_helpers()
         self._engine = Engine(batch_for(network, trees), self._tokenizer.terminator, limits.answer_tokens)
         self._forms = lru_cache(256)(partial(_forms, self._tokenizer))
 

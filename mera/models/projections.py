@@ -4,43 +4,47 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import linear, rms_norm
 
-_TYPICAL_ROWS = 32
+from mera.models.packed import Adapter, Packed, can_pack
 
 
 class Projection:
     """The base weights are frozen. An adapter's are read at each call, so training changes them in place."""
 
-    def __init__(self, layers: Sequence[Any]) -> None:
+    def __init__(self, layers: Sequence[Any], norm: Any = None) -> None:
+        """`norm` is the RMSNorm that comes before them."""
+        self._norm = norm
         self._bases = bases = [getattr(layer, "base_layer", layer) for layer in layers]
         if any(type(base) is not torch.nn.Linear for base in bases):
             raise TypeError("not plain linear layers")
-        self._weight = _joined([base.weight for base in bases])
+        self._weight: torch.Tensor | None = _joined([base.weight for base in bases])
         self._bias = None if bases[0].bias is None else _joined([base.bias for base in bases])
         self._adapters = [_adapter(layer) for layer in layers if hasattr(layer, "lora_A")]
         if self._adapters and len(self._adapters) < len(layers):
             raise TypeError("an adapter on only some of them")
 
-    def pack(self) -> None:
-        """Keep the weights in oneDNN's layout. A plain product lays them out anew, which few rows can't pay for."""
-        weight = self._weight
-        if weight.device.type == "cpu" and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-            for base in self._bases:
+    def pack(self, *, keep_network: bool) -> None:
+        """Where the device allows it. Without `keep_network`, the layers give up their own weights."""
+        if self._weight is not None and can_pack(self._weight):
+            self._packed, self._weight = Packed(self._weight, self._bias, self._norm, self._adapters), None
+            for base in () if keep_network else self._bases:
                 base.weight = None
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs: torch.Tensor
-        if self._weight.is_mkldnn:
-            outputs = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
-        else:
-            outputs = linear(inputs, self._weight, self._bias)
+        if self._weight is None:
+            return self._packed(inputs)
+        inputs = inputs if self._norm is None else normed(inputs, self._norm)
+        outputs = linear(inputs, self._weight, self._bias)
         if not self._adapters:
             return outputs
         down = torch.cat([a * scale for a, _, scale in self._adapters]).to(inputs.dtype)
         up = torch.block_diag(*(b for _, b, _ in self._adapters)).to(inputs.dtype)
         return outputs.addmm_(inputs @ down.T, up.T)
+
+
+def normed(hidden: torch.Tensor, norm: Any) -> torch.Tensor:
+    return rms_norm(hidden, hidden.shape[-1:], norm.weight.detach(), norm.variance_epsilon)
 
 
 def _joined(weights: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -53,6 +57,6 @@ def _joined(weights: Sequence[torch.Tensor]) -> torch.Tensor:
     return joined
 
 
-def _adapter(layer: Any) -> tuple[torch.Tensor, torch.Tensor, float]:
+def _adapter(layer: Any) -> Adapter:
     (name,) = layer.lora_A
     return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]

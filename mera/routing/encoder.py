@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
 
+from mera.models.threads import dismiss_helpers
+
 MAX_TOKENS = 128
 """Stored routers were fitted on this many, so it can never change."""
 _BATCH_TOKENS = 1024
@@ -39,6 +41,7 @@ class Encoder:
             size = _BATCH_TOKENS // max(1, length)
             for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
                 rows.update(zip(batch, self._pooled([tokens[index] or [0] for index in batch]), strict=True))
+        dismiss_helpers()
         return np.stack([rows[index] for index in range(len(texts))])
 
     @torch.inference_mode()

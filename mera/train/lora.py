@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from mera.core.errors import InputError
+from mera.models.fused import FusedTrees
 from mera.models.network import attach_adapter, load_base, read_probe
 from mera.models.passes import trees_for
 from mera.models.probe import Probe, probe_prompts
@@ -18,6 +19,8 @@ R = TypeVar("R")
 
 # LoRA+: B starts at zero and has further to go than A, and the adapter learns sooner when B moves faster.
 _SPEEDS = {"lora_A": 1, "lora_B": 10}
+_MOST_PACKED = 600_000_000
+"""Parameters. Packing for both directions takes two more copies of them."""
 
 
 class Learner:
@@ -35,6 +38,8 @@ class Learner:
         else:
             self.model = get_peft_model(network, LoraConfig(r=start, lora_alpha=2 * start, target_modules="all-linear"))
         self.trees = trees_for(network)
+        if isinstance(self.trees, FusedTrees) and network.num_parameters() <= _MOST_PACKED:
+            self.trees.pack(keep_network=True)
         self.row_nodes = ROW_NODES[network.device.type]
         self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         groups = [
