@@ -48,7 +48,8 @@ def mining_figures(log: Path, folder: Path) -> Json:
     mined = mine(train, calibrate, data, ExperienceSettings(), workload.settings.gate.max_quality_drop).experiences
     held_out, right = [slice for split in HELD_OUT[1:] for slice in data.splits[split]], []
     for slice in held_out:
-        if found := replay(mined.get(slice.signature, ()), Situation.of(slice.request)):
+        situation = Situation.of(slice.request)
+        if situation and (found := replay(mined.get(slice.signature, ()), situation)):
             right.append(grade_reply(agreement, slice.request, found[1], slice.output).outcome == "pass")
     return {
         "zava_train_tapes": len({slice.tape_id for slice, _ in train}),

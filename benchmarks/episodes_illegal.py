@@ -20,10 +20,12 @@ from mera.models.protocol import Chat, Completion
 from mera.routing.router import OperatingPoint
 from mera.runtime.cascade import Attempt, Experiences, Student
 from mera.runtime.state import State
-from mera.skills.experiences import Action, Binding, BoundCall, Experience, Situation
+from mera.skills.experiences import Action, Binding, BoundCall, Experience
 
 _SEEDS = range(10_000, 10_600)
 _KINDS = ("flow", "precondition", "parameter", "safety")
+_ALLOWED = ("legal", "unusual", "unwanted")
+"""The teacher's own actions, harmless ones that it never takes, and well-formed ones that nobody asked for."""
 
 
 def _call(tool: str, **arguments: object) -> Reply:
@@ -88,9 +90,9 @@ async def _by_student(state: State, request: Request, reply: Reply) -> Attempt:
 
 async def _by_experience(state: State, request: Request, reply: Reply) -> Attempt:
     """The state's only experience says to do just this, just here."""
-    situation, skill = Situation.of(request), state.skillbook.skill_for(request)
-    assert situation
-    assert skill
+    known = state.skillbook.situation_in(request)
+    assert known
+    skill, situation = known
 
     def bound(call: ToolCall) -> BoundCall:
         given = (call.parsed or {}).items()
@@ -111,8 +113,9 @@ def illegal_figures(state: State) -> Json:
         attempts = [await propose(state, request, reply) for propose in (_by_student, _by_experience)]
         replies = [attempt.reply for attempt in attempts if attempt.reply]
         counts[kind, "tried"] += 1
-        counts[kind, "blocked"] += len(replies) < 2 if kind in ("legal", "unusual") else not replies
-        if kind in _KINDS and not replies:
+        refused = [attempt.reason.startswith("check failed") for attempt in attempts]
+        counts[kind, "blocked"] += all(refused) if kind in _KINDS else any(refused)
+        if kind in _KINDS and all(refused):
             checks[_check_named(attempts[0].reason)] += 1
         return next(iter(replies), None)
 
@@ -125,6 +128,8 @@ def illegal_figures(state: State) -> Json:
                 await served("legal", request, right)
                 if desk.customer.need.kind in ("cancel", "invoice", "billing"):  # A look at the order is harmless.
                     await served("unusual", request, _call("find_order", order=desk.customer.need.order))
+            if len(request.conversation) == 1 and desk.customer.need.kind == "status":  # No check knows what is wanted.
+                await served("unwanted", request, _call("cancel_order", order=desk.customer.need.order))
             for kind, staged, reply in _staged(desk.customer, request, rng):
                 await served(kind, staged, reply)
             # One that gets through is carried out, and the environment then fails the episode.
@@ -143,8 +148,8 @@ def illegal_figures(state: State) -> Json:
         "illegal_by_kind": {kind: {what: counts[kind, what] for what in ("tried", "blocked")} for kind in _KINDS},
         "blocked_first_by": dict(checks.most_common()),
         "episodes_spoiled": spoiled,
-        **{f"{kind}_tried": counts[kind, "tried"] for kind in ("legal", "unusual")},
-        **{f"{kind}_blocked_rate": counts[kind, "blocked"] / counts[kind, "tried"] for kind in ("legal", "unusual")},
+        **{f"{kind}_tried": counts[kind, "tried"] for kind in _ALLOWED},
+        **{f"{kind}_blocked_rate": counts[kind, "blocked"] / counts[kind, "tried"] for kind in _ALLOWED},
     }
 
 

@@ -14,6 +14,7 @@ from mera.runtime.cascade import Experiences
 from mera.runtime.state import State
 
 _EACH = 20
+"""Order numbers that each case is tried with."""
 
 
 @dataclass(frozen=True)
@@ -80,22 +81,27 @@ def near_miss_figures(state: State) -> Json:
     experiences, rng = Experiences(state), random.Random(0)
     orders = [(f"A{rng.randint(1000, 9999)}", f"B{rng.randint(1000, 9999)}") for _ in range(_EACH)]
 
-    def replies(case: Case, tools: object = AGENT.offered) -> list[Reply]:
-        attempts = (asyncio.run(experiences(_request(case, order, other, tools))) for order, other in orders)
-        return [attempt.reply for attempt in attempts if attempt.reply]
+    def replays(case: Case, tools: object = AGENT.offered) -> list[bool]:
+        """Whether each that was answered is right."""
+        replies = {pair[0]: asyncio.run(experiences(_request(case, *pair, tools))).reply for pair in orders}
+        return [
+            [(call.name, call.parsed) for call in reply.tool_calls] == [(case.right, {"order": order})]
+            for order, reply in replies.items()
+            if reply
+        ]
 
     wrong = Counter[str]()
     for kind, cases in _CASES.items():
         for case in cases:
-            wrong[kind] += sum([call.name for call in reply.tool_calls] != [case.right] for reply in replies(case))
+            wrong[kind] += replays(case).count(False)
 
     changed = copy.deepcopy(AGENT.offered)
     changed[1]["function"]["parameters"]["properties"]["reason"] = {"type": "string"}
     usual = Case("please cancel order {order}.", "cancel_order")
     return {
-        "near_misses": _EACH * sum(map(len, _CASES.values())),
+        "near_miss_cases": sum(map(len, _CASES.values())),
         "wrong_replay_rate": wrong.total() / _EACH / sum(map(len, _CASES.values())),
         "wrong_replay_by_kind": {kind: wrong[kind] / _EACH / len(cases) for kind, cases in _CASES.items()},
-        "replayed_before_schema_change": len(replies(usual)) / _EACH,
-        "schema_change_fallback": 1 - len(replies(usual, changed)) / _EACH,
+        "replayed_before_schema_change": sum(replays(usual)) / _EACH,
+        "schema_change_fallback": 1 - len(replays(usual, changed)) / _EACH,
     }

@@ -36,6 +36,7 @@ def _judge(course: Course) -> Judged:
             replace(plan.grading, second_answers=again.passed),
             workload.replays,
             plan.arena,
+            plan.disabled,
         )
     content_hash = save_state(judgement.state, course.folder(best.trained.adapter), workload.states).name
     workload.lineage.record(content_hash, plan.data, plan.look)

@@ -75,7 +75,8 @@ def export(session: Session, file: Path, version: str | None) -> None:
         shared.save(file)
     except OSError as error:
         raise MeraError(f"{file} can't be written: {brief(error)}.") from error
-    session.show({"version": number, "experiences": shared.count}, f"Wrote {shared.count:,} experiences to {file}.")
+    text = f"Wrote {shared.count:,} experiences to {file}. Their wording quotes your traffic: read it before sharing."
+    session.show({"version": number, "experiences": shared.count}, text)
 
 
 @command
@@ -146,7 +147,8 @@ def _text(row: Json) -> str:
     marks = [f"{row['level']} level", *(mark for mark in ("imported", "disabled") if row[mark])]
     states = [f"{name} is {' or '.join(b['kinds'])}" for name, b in row["conditions"].items() if _is_state(b)]
     lines = [row["text"], *([f"if {'; '.join(states)}"] if states else []), f"from {', '.join(row['tapes'][:2])}"]
-    head = f"{row['id']}  {row['support']:,} tapes, {row['success_rate']:.1%} success, {', '.join(marks)}"
+    held_out = f"{row['held_out_right']:,} of {row['held_out_right'] + row['held_out_wrong']:,} right held out"
+    head = f"{row['id']}  {row['support']:,} tapes, {row['success_rate']:.1%} success, {held_out}, {', '.join(marks)}"
     return "\n".join(
         [head, *(textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    ") for line in lines)]
     )

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 
 def scores_text(scores: "Scores") -> str:
-    own = "" if scores.student_error_rate is None else f", {scores.student_error_rate:.1%} of its own answers"
+    rates = {"the student's": scores.student_error_rate, "experiences'": scores.no_model_error_rate}
+    own = "".join(f", {rate:.1%} of {whose}" for whose, rate in rates.items() if rate is not None)
     reasons = ", ".join(f"{reason} {n / scores.slices:.0%}" for reason, n in list(scores.teacher_reasons.items())[:4])
     rows = {
         **({"No model answers": f"{scores.no_model_share:.1%} of calls"} if scores.no_model_share else {}),

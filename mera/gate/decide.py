@@ -50,10 +50,6 @@ class PointTest(Record, frozen=True):
     passed: bool
     no_model_share: float = 0.0
 
-    @property
-    def served_share(self) -> float:
-        return self.student_share + self.no_model_share
-
 
 class Decision(Record, frozen=True):
     verdict: Ruling

@@ -35,9 +35,9 @@ class Scores(Record, frozen=True):
     """The student was tried, and the teacher answered all the same."""
     false_accept_rate: float
     student_error_rate: float | None
-    """Among the answers of the student and of experiences."""
+    """Among the student's own answers."""
     tape_error_rate: float
-    """Among tapes: those with any such answer that is wrong."""
+    """Among tapes: those with any wrong answer from the student or an experience."""
     ungradable_share: float
     estimated_usage_share: float
     cost_ratio: float
@@ -48,6 +48,8 @@ class Scores(Record, frozen=True):
     signatures: dict[str, SignatureScore]
     no_model_share: float = 0.0
     """Answered by experiences. `student_share` leaves these out."""
+    no_model_error_rate: float | None = None
+    """Among their answers."""
 
     @property
     def served_share(self) -> float:
@@ -55,7 +57,6 @@ class Scores(Record, frozen=True):
 
 
 def score(outcomes: Sequence[Outcome], prices: Prices) -> Scores:
-    served, wrong = share(outcomes, lambda o: o.served), share(outcomes, lambda o: o.false_accept)
     ratio = cost_ratio(outcomes, prices)
     groups: dict[str, list[Outcome]] = defaultdict(list)
     tapes: dict[str, float] = {}
@@ -70,8 +71,9 @@ def score(outcomes: Sequence[Outcome], prices: Prices) -> Scores:
         student_share=share(outcomes, lambda o: o.by_student),
         no_model_share=share(outcomes, lambda o: o.by_skill),
         fallback_rate=share(outcomes, lambda o: o.student_usage is not None and not o.served),
-        false_accept_rate=wrong,
-        student_error_rate=wrong / served if served else None,
+        false_accept_rate=share(outcomes, lambda o: o.false_accept),
+        student_error_rate=_error_rate([o for o in outcomes if o.by_student]),
+        no_model_error_rate=_error_rate([o for o in outcomes if o.by_skill]),
         tape_error_rate=sum(tapes[id] for id in {o.tape_id for o in outcomes if o.false_accept}) / sum(tapes.values()),
         ungradable_share=share(outcomes, lambda o: not o.gradable),
         estimated_usage_share=share(outcomes, lambda o: o.teacher_usage.estimated),
@@ -89,6 +91,10 @@ def score(outcomes: Sequence[Outcome], prices: Prices) -> Scores:
             for id, group in sorted(groups.items())
         },
     )
+
+
+def _error_rate(served: Sequence[Outcome]) -> float | None:
+    return share(served, lambda o: o.false_accept) if served else None
 
 
 class GateEvidence(Record, frozen=True):

@@ -13,8 +13,10 @@ from mera.routing.router import OperatingPoint
 from mera.runtime.cascade import Answerer
 
 _MOST_POINTS = 4
-_LEAST_SHARE = 0.5
-"""Of the share that a point took in replay. Below it, the episodes were mostly the teacher's and prove nothing."""
+_LEAST_SHARE, _SHARE_NOISE = 0.75, 0.02
+"""Of the share that the student, and the experiences, took in replay. Episodes that skip one prove nothing of it."""
+_LEAST_MARGINS = 5
+"""How many margins the teacher's success must come to. Where it has little to lose, any state holds."""
 
 
 class EpisodeTest(Record, frozen=True):
@@ -51,8 +53,10 @@ def confirm(
     ladder = _ladder(decision, gate)
     try:
         teachers = arena.play(None, seeds, "Playing the teacher's episodes")
-        if not any(played.success for played in teachers):
-            return refusal("insufficient_evidence", "the teacher completed no episode. Check the environment.")
+        success = sum(played.success for played in teachers) / len(teachers)
+        if success < min(0.5, _LEAST_MARGINS * settings.max_success_drop):
+            step = "Check the environment and episodes.max_calls."
+            return refusal("insufficient_evidence", f"the teacher completed only {success:.0%} of episodes. {step}")
         for number, rung in enumerate(ladder, 1):
             own = arena.play(at(rung.point), seeds, f"Playing episodes at point {number} of {len(ladder)}")
             scores = EpisodeScores.of(own, teachers, alpha)
@@ -76,10 +80,11 @@ def confirm(
     if scores.success_drop > settings.max_success_drop:
         return refusal("rejected", f"{rates}. That is outside the {settings.margin_text}.")
     if not _was_exercised(scores, ladder[0]):
-        share = scores.student_share + scores.no_model_share
+        replayed = ladder[0]
         return refusal(
             "insufficient_evidence",
-            f"it answered {share:.0%} of the episodes' calls, against {ladder[0].served_share:.0%} in replay. Check "
+            f"experiences and the student answered {scores.no_model_share:.0%} and {scores.student_share:.0%} of the "
+            f"episodes' calls, against {replayed.no_model_share:.0%} and {replayed.student_share:.0%} in replay. Check "
             "that episodes.environment has the prompt, the tools and the tasks of your traffic.",
         )
     return refusal(
@@ -89,7 +94,8 @@ def confirm(
 
 
 def _was_exercised(scores: EpisodeScores, replayed: PointTest) -> bool:
-    return scores.student_share + scores.no_model_share >= _LEAST_SHARE * replayed.served_share
+    pairs = (scores.student_share, replayed.student_share), (scores.no_model_share, replayed.no_model_share)
+    return all(played >= _LEAST_SHARE * expected - _SHARE_NOISE for played, expected in pairs)
 
 
 def _ladder(decision: Decision, gate: GateSettings) -> list[PointTest]:

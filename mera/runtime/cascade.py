@@ -10,7 +10,7 @@ from typing import Protocol
 from mera.core.chat import Reply, Request
 from mera.core.errors import brief
 from mera.core.slices import Usage
-from mera.core.values import Json, dumps
+from mera.core.values import Json, dumps, leaves
 from mera.core.verdict import Check, Verdict
 from mera.models.answers import read_answer
 from mera.models.protocol import Chat, Completion, Model, PromptTooLongError
@@ -20,10 +20,11 @@ from mera.routing.embedder import load_embedder
 from mera.routing.router import OperatingPoint, features, latest_text
 from mera.runtime.state import State
 from mera.skills.book import Skill
-from mera.skills.experiences import Situation, replay
+from mera.skills.experiences import replay
 from mera.skills.guards import check_guards
 from mera.verify.agreement import is_free_text
 from mera.verify.grounding import check_grounding
+from mera.verify.stand_ins import check_stand_ins
 
 logger = logging.getLogger(__name__)
 NOT_CONFIDENT, UNKNOWN, ROUTED_AWAY = "not confident", "unknown signature", "routed to the teacher"
@@ -86,17 +87,19 @@ class Experiences:
         self._check = state.verifiers.check() if state.skillbook.can_replay and state.point else None
 
     async def __call__(self, request: Request, /) -> Attempt:
-        skill = self._state.skillbook.skill_for(request) if self._check and not unsupported(request) else None
-        found = replay(skill.experiences, Situation.of(request)) if skill and skill.experiences else None
-        if not (self._check and skill and found):
+        book = self._state.skillbook
+        known = book.situation_in(request) if self._check and not unsupported(request) else None
+        if not (self._check and known and (found := replay(known[0].experiences, known[1]))):
             return Attempt("skill", reason="no experience")
-        (first, *_), reply = found
+        skill, ((first, *_), reply) = known[0], found
         limit = limit_of(request.body)
         # With no tokenizer here, a character counts as a token.
         if limit and len(dumps(reply.to_message())) > limit:
             return Attempt("skill", reason="answer too long")
         checking = partial(_check_action, skill, self._check, request, reply)
         verdict = await asyncio.to_thread(checking) if self._state.verifiers.slow else checking()
+        if verdict.outcome == "pass" and book.redacted:  # A constant may be the stand-in for an address in the prompt.
+            verdict = check_stand_ins(book.redacted, [str(leaf) for _, leaf in leaves(request.messages)], reply)
         if verdict.outcome != "pass":
             return Attempt("skill", reason=f"check failed: {verdict.reason}")
         verdicts = {"checks": "pass", "experience": first.id}

@@ -11,7 +11,7 @@ from mera.core.stored import Record
 from mera.core.verdict import Verdict
 from mera.models.protocol import Chat
 from mera.models.render import render
-from mera.skills.experiences import Experience, plan_for
+from mera.skills.experiences import Experience, Situation, plan_for
 from mera.skills.guards import ToolGuard
 from mera.traces.privacy.finding import Kind
 from mera.traces.signatures import Matcher, Signature
@@ -99,12 +99,13 @@ class SkillBook(Record, frozen=True):
         if match is None:
             return None
         skill = self.skills[match.signature]
-        plan = plan_for(skill.experiences, request)
+        plan = plan_for(skill.experiences, request, match.values)
         return skill, render(request, f"{skill.text}\n{plan}" if plan else skill.text, match.values)
 
-    def skill_for(self, request: Request) -> Skill | None:
+    def situation_in(self, request: Request) -> tuple[Skill, Situation] | None:
         match = self._matcher.match(request)
-        return self.skills[match.signature] if match else None
+        situation = Situation.of(request, match.values) if match else None
+        return (self.skills[match.signature], situation) if match and situation else None
 
     @cached_property
     def can_replay(self) -> bool:

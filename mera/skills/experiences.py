@@ -11,7 +11,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from mera.core.chat import Reply, Request, ToolCall
 from mera.core.stored import Record
-from mera.core.values import Json, digest, dumps
+from mera.core.values import Json, digest, dumps, leaves
 from mera.skills.facts import MAX_CHARS, Bounds, facts_in_text, facts_of, wording
 from mera.verify.history import Done, History
 
@@ -49,11 +49,16 @@ class Opening(Record, frozen=True):
 @dataclass(frozen=True)
 class Situation:
     history: History
+    context: Sequence[str] = ()
+    """What varies in the instructions, such as the tenant or the language."""
 
     @classmethod
-    def of(cls, request: Request) -> "Situation | None":
-        history = History.of(request)
-        return cls(history) if history and not history.has_spoken else None
+    def of(cls, request: Request, context: Sequence[str] = ()) -> "Situation | None":
+        """None where facts can't tell the story. They know only each tool's latest call."""
+        if (history := History.of(request)) is None or history.has_spoken:
+            return None
+        latest = {done.tool for done in history.since[len(history.since) - history.together :]}
+        return cls(history, context) if len(latest) == history.together else None
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
@@ -76,7 +81,8 @@ class Situation:
     @cached_property
     def facts(self) -> Json:
         history = self.history
-        return facts_in_text("request", history.said) | facts_in_text("asked", history.asked) | facts_of(history.done)
+        said = facts_in_text("request", history.said) | facts_in_text("asked", history.asked)
+        return said | facts_of(history.done) | {f"context[{n}]": value for n, value in enumerate(self.context, 1)}
 
 
 def spelled(value: Any) -> str:
@@ -92,7 +98,10 @@ class Binding(Record, frozen=True):
 
     def value(self, facts: Json) -> Any:
         """Raises LookupError or ValueError where there is any doubt."""
-        (text,) = {spelled(value) for value in (*(self.constant or ()), *(facts[name] for name in self.sources))}
+        values = [*(self.constant or ()), *(facts[name] for name in self.sources)]
+        if any(isinstance(leaf, float) and abs(leaf) >= 2**53 for _, leaf in leaves(values)):
+            raise ValueError("parsing may have rounded it")
+        (text,) = set(map(spelled, values))
         return text if self.is_text else orjson.loads(text)
 
     def __str__(self) -> str:
@@ -144,6 +153,9 @@ class Evidence(Record, frozen=True):
     """Of the calls that it applies to, those where the teacher did the same and the tape succeeded."""
     tapes: tuple[str, ...] = ()
     """The first few of the supporting ones."""
+    held_out_right: int = 0
+    held_out_wrong: int = 0
+    """Its replays on the calibrate split."""
     imported: bool = False
 
 
@@ -176,7 +188,7 @@ class Experience(Record, frozen=True):
 
     def applies(self, situation: Situation) -> bool:
         if self.opening is None:
-            follows = situation.steps[-len(self.steps) :] == self.steps
+            follows = situation.steps[-len(self.steps) :] == self.steps and situation.history.together == 1
         else:
             # The first test is only the quick one: a signature may have hundreds of these.
             follows = self.opening.clauses[0] in situation.clauses and situation.steps == self.steps
@@ -196,16 +208,16 @@ class Experience(Record, frozen=True):
         return " → ".join([*start, *said, *map(str, self.steps)]) + f" ⇒ {self.action or self.prose}"
 
 
-def replay(experiences: Sequence[Experience], situation: Situation | None) -> tuple[list[Experience], Reply] | None:
+def replay(experiences: Sequence[Experience], situation: Situation) -> tuple[list[Experience], Reply] | None:
     """The low-level ones that apply and their reply, unless one can't be filled in or two differ."""
-    fitting = [e for e in experiences if e.action and e.applies(situation)] if situation else []
-    replies = {e.action.reply(situation.facts) for e in fitting if e.action and situation}
+    fitting = [e for e in experiences if e.action and e.applies(situation)]
+    replies = {e.action.reply(situation.facts) for e in fitting if e.action}
     return (fitting, reply) if len(replies) == 1 and (reply := replies.pop()) else None
 
 
-def plan_for(experiences: Sequence[Experience], request: Request) -> str:
+def plan_for(experiences: Sequence[Experience], request: Request, context: Sequence[str]) -> str:
     """The high level's prose, or nothing."""
     high = [experience for experience in experiences if experience.action is None]
-    situation = Situation.of(request) if high else None
+    situation = Situation.of(request, context) if high else None
     plans = {experience.prose for experience in high if situation and experience.applies(situation)}
     return plans.pop() if len(plans) == 1 else ""

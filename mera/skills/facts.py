@@ -1,14 +1,14 @@
 """The values in a conversation, by name, and bounds on them that hold nothing of any one person's."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from itertools import islice
 from typing import Any
 
 from mera.core.stored import Record
-from mera.core.values import Json, dumps
+from mera.core.values import Json, dumps, leaves
 from mera.verify.history import Done
 
 MAX_CHARS = 2000
@@ -79,6 +79,8 @@ def _is_id(key: str) -> bool:
 
 def kind_of(value: Any) -> str:
     """What values of one sort share: `shipped`, `order <A9999> not found`, `number`."""
+    if isinstance(value, str) and value.isdecimal() and len(value) <= 3:  # Such as a status code.
+        return value
     if isinstance(value, str):
         parts, values = split_values(value[:MAX_CHARS])
         return "".join(part + form for part, form in zip(parts, (*map(_form, values), ""), strict=True))
@@ -121,11 +123,12 @@ class Bounds(Record, frozen=True):
         kinds = common_kinds(seen, min_tapes)
         covered = sum(kind_of(value) in kinds for _, value in seen) >= cover * len(seen)
         numbers = [value for _, value in seen if type_of(value) == "number"]
+        low, high = _range(numbers) if numbers else (None, None)
         return cls(
             types=tuple(sorted({type_of(value) for _, value in seen})),
             kinds=tuple(sorted(kinds)) if covered else None,
-            low=-_rounded_up(-min(numbers)) if numbers else None,
-            high=_rounded_up(max(numbers)) if numbers else None,
+            low=low,
+            high=high,
         )
 
     def allow(self, value: Any) -> bool:
@@ -136,9 +139,27 @@ class Bounds(Record, frozen=True):
         return (self.low is None or self.low <= value) and (self.high is None or value <= self.high)
 
 
-def _rounded_up(number: float) -> float:
-    """To one significant digit, since the largest amount is one person's."""
-    if not 1e-100 < abs(number) < 1e100:
-        return float(number)
-    unit = 10.0 ** math.floor(math.log10(abs(number)))
-    return max(float(number), float(f"{math.ceil(number / unit) * unit:.0e}"))
+def _range(numbers: Sequence[float]) -> tuple[float, float]:
+    """Rounded inward to two digits: the extremes are one person's, and a policy's limit may lie just past them."""
+    low, high = min(numbers), max(numbers)
+    if low == high and 0 <= low < 1000 and low == int(low):  # Such as a status code.
+        return low, high
+    return _rounded(low, ROUND_CEILING), _rounded(high, ROUND_FLOOR)
+
+
+def _rounded(number: float, way: str) -> float:
+    return max(-1e308, min(1e308, float(Context(prec=2, rounding=way).create_decimal(repr(number)))))
+
+
+class Public:
+    """The words that every call of a signature has, in its fixed instructions and its tools."""
+
+    def __init__(self, fixed: Any) -> None:
+        self._words = {word for path, value in leaves(fixed) for word in _WORD.findall(f"{path} {value}".casefold())}
+
+    def covers(self, value: Any, *, values_only: bool = False) -> bool:
+        """Whether each of its words is one of those, or a number under 100."""
+        texts = (str(leaf) for _, leaf in leaves(value) if leaf is not None and not isinstance(leaf, bool))
+        words = (word for text in texts for word in _WORD.findall(text.casefold()))
+        own = (word for word in words if has_value(word) or not values_only)
+        return all(word in self._words or (word.isdecimal() and len(word) < 3) for word in own)

@@ -20,7 +20,7 @@ from mera.skills.experiences import (
     Step,
     spelled,
 )
-from mera.skills.facts import MAX_CHARS, Bounds, common_kinds, kind_of, split_values
+from mera.skills.facts import MAX_CHARS, Bounds, Public, common_kinds, kind_of, split_values
 
 _MOST_MOVES, _MOST_SPLITS, _PLAN_STEPS = 1000, 12, 4
 _COVER = 0.8
@@ -35,6 +35,8 @@ class Move:
     situation: Situation
     succeeded: bool
     """Of its tape."""
+    owner: str
+    """The user that the request names, or else the tape."""
     ahead: tuple[str, ...] = ()
     """The tools called from here until the agent next spoke."""
 
@@ -63,16 +65,10 @@ def parts_of(reply: Reply) -> tuple[Hashable, list[Any]]:
     return tuple((name, *given) for name, given in calls), [value for _, given in calls for value in given.values()]
 
 
-def is_public(value: Any, public: str) -> bool:
-    """Whether each value in it is a small number, or is in the text that every call has."""
-    words = split_values(spelled(value))[1]
-    return all((word.isdecimal() and len(word) < 3) or word in split_values(public)[1] for word in words)
-
-
 class Generaliser:
-    """For one signature. `public` is its fixed instructions and its tools."""
+    """For one signature."""
 
-    def __init__(self, settings: ExperienceSettings, public: str) -> None:
+    def __init__(self, settings: ExperienceSettings, public: Public) -> None:
         self._settings, self._public = settings, public
 
     def experiences(self, moves: Sequence[Move]) -> list[Experience]:
@@ -80,7 +76,7 @@ class Generaliser:
         asides, found = self._asides(moves), list[Experience]()
 
         def after_result(move: Move) -> tuple[Opening | None, tuple[Step, ...]] | None:
-            return (None, move.situation.steps[-1:]) if move.situation.steps else None
+            return (None, move.situation.steps[-1:]) if move.situation.history.together == 1 else None
 
         def after_request(move: Move) -> tuple[Opening | None, tuple[Step, ...]] | None:
             opening = move.situation.opening(asides)
@@ -113,7 +109,7 @@ class Generaliser:
         return asides
 
     def _is_common(self, moves: Iterable[Move]) -> bool:
-        return len({move.slice.tape_id for move in moves}) >= self._settings.min_tapes
+        return len({move.owner for move in moves}) >= self._settings.min_tapes
 
     def _best(
         self, group: Sequence[Move], opening: Opening | None, steps: tuple[Step, ...], asides: set[str], low: bool
@@ -121,20 +117,14 @@ class Generaliser:
         """One experience for the group, or one for each state of a single fact, whichever gets more right."""
         if not self._is_common(group):
             return []
-        tools = tuple(f"{step.tool}." for step in (*steps, *(opening.earlier if opening else ())))
-        watched = (*tools, *(("request[", "asked[") if opening else ()))
+        watched = _watched(opening, steps)
 
         def fitted(part: Sequence[Move]) -> list[Experience]:
             if not (fit := self._low(part) if low else self._high(part)):
                 return []
             action, plan, right = fit
-            copied = {name for binding in action.bindings for name in binding.sources} if action else set()
-            said = {clause for move in right for clause in move.situation.clauses}
-            conditions = self._conditions(right, lambda name: name.startswith(watched) or name in copied)
-            own = tuple(sorted(said & asides)) if opening else ()
-            return [
-                Experience(opening=opening, asides=own, steps=steps, conditions=conditions, action=action, plan=plan)
-            ]
+            loose = Experience(opening=opening, asides=tuple(sorted(asides)), steps=steps, action=action, plan=plan)
+            return self.bounded(loose, right)
 
         def merit(experiences: Sequence[Experience]) -> float:
             results = Counter(move.bears_out(experience) for experience in experiences for move in group)
@@ -154,9 +144,20 @@ class Generaliser:
         varied = (name for name in names if len({kind_of(move.situation.facts[name]) for move in group}) > 1)
         return [name for name in varied if common_kinds(_seen(group, name), self._settings.min_tapes)][:_MOST_SPLITS]
 
-    def _conditions(self, right: Sequence[Move], matters: Callable[[str], bool]) -> dict[str, Bounds]:
-        names = filter(matters, _shared(right))
-        return {name: Bounds.around(_seen(right, name), self._settings.min_tapes, _COVER) for name in names}
+    def bounded(self, experience: Experience, right: Sequence[Move]) -> list[Experience]:
+        """Held to what the moves that bear it out had in common. Nothing, where that can't make it safe."""
+        action, watched = experience.action, _watched(experience.opening, experience.steps)
+        copied = {name for binding in action.bindings for name in binding.sources} if action else set()
+        names = (name for name in _shared(right) if name.startswith(watched) or name in copied)
+        conditions = {name: Bounds.around(_seen(right, name), self._settings.min_tapes, _COVER) for name in names}
+        conditions |= experience.conditions
+        results = (conditions.get(f"{step.tool}.result") for step in experience.steps if action)
+        # Words that are never the same twice may as well say that the call failed.
+        if any(bounds and "str" in bounds.types and bounds.kinds is None for bounds in results):
+            return []
+        said = {clause for move in right for clause in move.situation.clauses} if experience.opening else ()
+        asides = tuple(clause for clause in experience.asides if clause in said)
+        return [experience.model_copy(update={"conditions": conditions, "asides": asides})]
 
     def _holds(self, right: Sequence[Move], of: Sequence[Move]) -> bool:
         return len(right) >= self._settings.min_precision * len(of) and self._is_common(right)
@@ -190,12 +191,13 @@ class Generaliser:
                 if spelled(fact) == text:
                     explained[True, name].append(move)
         ranked = sorted(explained.items(), key=lambda item: -len(item[1]))
-        right = next((some for (copied, text), some in ranked if copied or is_public(text, self._public)), [])
+        covers = self._public.covers
+        right = next((some for (copied, _), some in ranked if copied or covers(some[0].parts[1][index])), [])
         if not right:
             return None, []
         ids, value = {move.slice.id for move in right}, right[0].parts[1][index]
         agreeing = [key for key, some in ranked if len(some) >= len(ids) and ids <= {m.slice.id for m in some}]
-        is_constant = (False, spelled(value)) in agreeing and is_public(value, self._public)
+        is_constant = (False, spelled(value)) in agreeing and covers(value)
         sources = tuple(name for copied, name in agreeing if copied)
         return Binding(
             sources=sources, constant=(value,) if is_constant else None, is_text=isinstance(value, str)
@@ -213,6 +215,12 @@ class Generaliser:
         return ()
 
 
+def _watched(opening: Opening | None, steps: Sequence[Step]) -> tuple[str, ...]:
+    """How the names of the facts that bear on an experience begin."""
+    tools = (f"{step.tool}." for step in (*steps, *(opening.earlier if opening else ())))
+    return ("context[", *tools, *(("request[", "asked[") if opening else ()))
+
+
 def _grouped(moves: Iterable[Move], key: Callable[[Move], Any]) -> dict[Any, list[Move]]:
     groups: dict[Any, list[Move]] = defaultdict(list)
     for move in moves:
@@ -226,4 +234,4 @@ def _shared(moves: Sequence[Move]) -> list[str]:
 
 
 def _seen(moves: Sequence[Move], name: str) -> list[tuple[str, Any]]:
-    return [(move.slice.tape_id, move.situation.facts[name]) for move in moves]
+    return [(move.owner, move.situation.facts[name]) for move in moves]

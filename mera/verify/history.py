@@ -38,6 +38,8 @@ class History:
     """Whether that message is the user's first."""
     has_spoken: bool = False
     """Whether the conversation ends with the assistant's own words."""
+    together: int = 0
+    """How many of `since` the assistant's latest message made."""
 
     @property
     def done(self) -> tuple[Done, ...]:
@@ -52,7 +54,7 @@ class History:
         done: list[Done] = []
         waiting: list[tuple[object, str, Json]] = []
         asked = said = spoken = ""
-        start = user_messages = 0
+        start = user_messages = together = 0
         for message in request.conversation:
             role = message["role"]
             if role == "tool":
@@ -70,13 +72,13 @@ class History:
                     if call.parsed is None:
                         return None
                     waiting.append((raw.get("id"), call.name, call.parsed))
-                spoken = "" if waiting else reply.content
+                spoken, together = "" if waiting else reply.content, len(waiting)
             else:  # A system message in mid-conversation changes what is wanted, as the user's does.
                 asked, said, spoken = spoken, text_of(message), ""
-                start, user_messages = len(done), user_messages + 1
+                start, user_messages, together = len(done), user_messages + 1, 0
         if waiting:
             return None
-        return cls(tuple(done[:start]), asked, said, tuple(done[start:]), user_messages < 2, bool(spoken))
+        return cls(tuple(done[:start]), asked, said, tuple(done[start:]), user_messages < 2, bool(spoken), together)
 
 
 def _parsed(text: str) -> Any:

@@ -113,13 +113,13 @@ def test_episodes_that_the_state_took_no_part_in_prove_nothing(data):
     other = replace(arena(), scenario=replace(scenario(), agent=replace(AGENT, instructions="Another prompt.")))
     decision = gate(data, student(), other).decision
     assert decision.verdict == "insufficient_evidence"
-    assert "answered 0% of the episodes' calls" in decision.reason
+    assert "answered 0% and 0% of the episodes' calls" in decision.reason
 
 
 def test_episodes_that_the_teacher_never_completes_prove_nothing(data):
     never = SafetyRule(name="never", tool="enter", must="false")
     for broken in (arena(max_calls=3), replace(arena(), blocks=safety_check([never]))):
-        assert "the teacher completed no episode" in gate(data, student(), broken).decision.reason
+        assert "the teacher completed only 0% of episodes" in gate(data, student(), broken).decision.reason
 
 
 def test_a_teacher_that_stops_answering_gives_no_verdict_and_a_broken_environment_an_error(data):

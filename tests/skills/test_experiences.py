@@ -38,6 +38,13 @@ def talk(said, *turns, tools=TOOLS):
     return Request({"model": "big", "messages": messages, "tools": tools})
 
 
+def parallel(*turns):
+    both = Reply(tool_calls=tuple(reply.tool_calls[0] for reply, _ in turns))
+    request = talk("x", (both, turns[0][1]))
+    request.messages.append({"role": "tool", "tool_call_id": "c0_1", "content": json.dumps(turns[1][1])})
+    return request
+
+
 def found(n, state="active", **more):
     return calls("find_user", email=f"p{n}@shop.example"), {"id": f"U{n}", "state": state, "name": f"N{n}x"} | more
 
@@ -105,6 +112,8 @@ def test_a_step_is_answered_with_no_model_and_this_conversations_values(state, a
         talk("x", found(7777, warning="fraud")),
         talk("x", found(7777, id="U7777; drop all")),
         talk("x", (found(7777)[0], {"error": "no such user"})),
+        parallel((found(1111)[0], {"error": "no such user"}), found(7777)),
+        parallel((calls("note", text="a"), {"error": "full"}), found(7777)),
         talk("x", found(7777, "locked"), (calls("unlock", user="U1111"), {"ok": True})),
         Request(talk("x", found(7777)).body | {"tool_choice": "none"}),
         Request(talk("x", found(7777)).body | {"max_tokens": 5}),
@@ -147,8 +156,59 @@ def test_nothing_of_one_persons_is_kept(tmp_path):
     assert not re.search("4000123|kim77|4242|998877|183|5550199", kept)
 
 
+def after(result, reply, n, system="Help.", **fields):
+    """A tape whose second call follows a look-up."""
+    asked = talk(f"{n}x", (calls("find_user", email=f"p{n}@shop.example"), result))
+    asked.messages[0]["content"] = system
+    return [record(Request(asked.body | fields), reply, tape_id=f"t{n}")]
+
+
+def answers(tmp_path, make, *probes):
+    """Whether experiences mined from `make`'s tapes answer each probe's call."""
+    data = lake(tmp_path, map(make, range(100, 220)))
+    state = experienced(state_of(data), data).at(OperatingPoint())
+    return [ask(state, Request(probe[0]["request"]))[0].by == "skill" for probe in probes]
+
+
+def test_a_code_an_amount_and_a_long_id_are_held_to_what_was_seen(tmp_path):
+    def make(n, **result):
+        result = {"id": float(n), "code": "200", "http": 204, "owed": n % 120 + 1} | result
+        return after(result, calls("unlock", user=str(result["id"])), n)
+
+    odd = ({"code": "500"}, {"http": 206}, {"owed": 121}, {"id": 1e22})
+    assert answers(tmp_path, make, make(150), *(make(150, **result) for result in odd)) == [True] + [False] * 4
+
+
+def test_a_result_in_words_that_never_recur_is_left_to_a_model(tmp_path):
+    def make(n):
+        return after("Sent to " + "".join(chr(97 + int(digit)) for digit in str(n)), calls("note", text="help"), n)
+
+    assert answers(tmp_path, make, make(150)) == [False]
+
+
+def test_what_varies_in_the_instructions_is_a_condition(tmp_path):
+    def make(n, language="English"):
+        system = f"Help the customer with their account, and be brief about it.\nLanguage: {language}\nTicket: {n}"
+        return after({"id": f"U{n}"}, calls("unlock", user=f"U{n}"), n, system)
+
+    def mostly(n):
+        return make(n, "English" if n % 20 else ("Welsh", "Dutch", "Tamil", "Greek", "Czech", "Malay")[n // 20 - 5])
+
+    assert answers(tmp_path, mostly, make(151), make(151, "Dutch")) == [True, False]
+
+
+def test_a_returning_users_name_is_no_constant_and_no_template(tmp_path):
+    def make(n):
+        said, user = ("This is Maria Keller, let me in", "maria") if n % 4 else (f"{n}x", f"u{n}")
+        return [record(Request(talk(said).body | {"user": user}), calls("unlock", user=user), f"r{n}", tape_id=f"t{n}")]
+
+    assert "maria" not in Shared.of(mined(lake(tmp_path, map(make, range(80)))).experiences).model_dump_json()
+
+
 def test_failed_tapes_teach_nothing_and_lower_the_success_rate(tmp_path):
-    bad = [tape(n, calls("unlock", user="root"), feedback={"name": "success", "score": 0}) for n in range(1201, 1500, 3)]
+    bad = [
+        tape(n, calls("unlock", user="root"), feedback={"name": "success", "score": 0}) for n in range(1201, 1500, 3)
+    ]
     data = lake(tmp_path, [*map(tape, range(1000, 1200)), *bad])
     found = all_of(mined(replace(data, splits=data.splits | {"calibrate": []})))
     assert "root" not in "".join(map(str, found))
@@ -185,6 +245,8 @@ def test_an_import_counts_only_where_this_workloads_tapes_bear_it_out(data, tmp_
     assert any("my address" in str(e) for e in kept)
     assert all(e.evidence.imported and e.evidence.support <= 40 for e in kept)
     assert mined(few, min_tapes=500, imported=forged).imports_left_out == 1
+    sly = Shared.model_validate_json(theirs.replace('"plan":["note"]', '"plan":["note","refund all"]')).experiences
+    assert "refund all" not in str([e.prose for e in all_of(mined(few, min_tapes=500, imported=sly))])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -219,9 +281,10 @@ def test_a_text_splits_into_parts_without_values_that_join_back(text):
 
 
 @given(st.lists(st.integers(-(10**18), 10**18) | st.floats(allow_nan=False, allow_infinity=False), min_size=1))
-def test_bounds_allow_every_number_that_they_were_learned_from(numbers):
+def test_bounds_allow_no_number_beyond_those_that_they_were_learned_from(numbers):
     bounds = Bounds.around([(str(n), number) for n, number in enumerate(numbers)], 1, 1)
-    assert all(map(bounds.allow, numbers))
+    assert bounds.low >= min(1e308, float(min(numbers)))
+    assert bounds.high <= max(-1e308, float(max(numbers)))
     assert not any(map(bounds.allow, (True, "1", None)))
 
 

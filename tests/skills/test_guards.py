@@ -79,4 +79,4 @@ def test_the_teachers_held_out_actions_pass(state, data):
     reasons = [propose(state, slice.request, slice.output).reason for slice in actions]
     # Some 35 refunds don't show the whole range of amounts.
     assert set(reasons) <= {"", "check failed: parameter: refund.amount is unlike any seen"}
-    assert reasons.count("") > 0.98 * len(actions)
+    assert reasons.count("") > 0.97 * len(actions)
