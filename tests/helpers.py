@@ -80,7 +80,8 @@ class Traces:
         return [tuple(row.values()) for row in query(self.lake.head(), text)]
 
     def dataset(self, limit=10_000):
-        return load_dataset(self.lake.head(), dict.fromkeys(("train", "calibrate", "gate", "report"), limit))
+        limits = dict.fromkeys(("train", "calibrate", "gate", "report"), limit)
+        return load_dataset(self.lake.head(), limits, bad_score=0.5)
 
 
 def judged_train(data, verifiers=Verifiers()):  # noqa: B008

@@ -140,8 +140,8 @@ def test_where_the_arguments_take_a_model_the_student_gets_the_plan(state):
 
 def test_nothing_of_one_persons_is_kept(tmp_path):
     """One busy user makes every call, so their values recur as often as anything does."""
-    said = "Charge card 4000123 for kim77@shop.example"
-    result = {"id": "U4242", "state": "active", "orders": {"W998877": {"total": 183.27}}, "balance": 183.27}
+    said = "Charge card C4000123 for kim77@shop.example"
+    result = {"id": "U4242", "state": "active", "orders": {"W998877": {"total": 183.27}}, "owed": "183.27"}
     first, second = calls("find_user", email="kim77@shop.example"), calls("note", text="secret 5550199")
     tapes = [
         [
