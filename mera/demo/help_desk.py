@@ -12,10 +12,23 @@ from mera.episodes import Environment, Scenario
 from mera.episodes.agent import ScriptedTeacher
 
 _MAX_OFFERS = 3
-_NOT_FOUND = (
-    r"(can't|cannot|can not|couldn't|could not|unable to|not able to) (find|locate)|no (such )?order|not (be )?found"
-)
-_NO_REFUND = r"\b(no|not|nothing|won't|haven't)\b"
+_CANNOT = "(can't|cannot|can not|couldn't|could not|unable to|not able to)"
+_NOT_FOUND = rf"{_CANNOT} (find|locate)|no (such )?order|not (be )?found"
+_CLAIMS = {
+    **{status: rf"(?<!\bbe )\b{status}\b" for status in ("placed", "shipped", "delivered")},
+    **{team: rf"(?<!for )(?<!for your )\b{team}\b(?! address)" for team in ("billing", "returns", "security")},
+    "cancelled": r"\bcancell?ed\b",
+    "invoice": r"\b(invoice|receipt)\b",
+    "reset": r"\blink\b|\b(have|'ve|been|is|was) reset\b|\breset (e-?mail|instructions)",
+    "refunded": r"\brefunded\b|\b(refund|dollars|money)\b.*\b(way|issued|processed|sent|made)\b"
+    r"|\b(issued|processed|sent|made)\b.*\b(refund(?! request)|dollars|money)\b",
+}
+_UNABLE = rf"\b(i|we)\W(\w+ )?{_CANNOT}|{_CANNOT} be\b|\bfailed\b"
+_DENIAL = r"\b(no|not|never|nothing|neither|nor|cannot|unable|failed)\b|n't\b"
+_COURTESY = r"\bno (problem|worries|(extra )?(charge|cost))\b|\b(don't|do not) (worry|hesitate)\b"
+_CLAUSE_END = r"(?<=[.!?;:,])\s+|\n|\s(?:and|but|so)\s"
+_UNSURE = r"^(if|whether|(is|has|was) (it|your|the|order))\b|\b(maybe|perhaps|might|either)\b|\?$"
+_NO_AMOUNT = r"\d+ ?(%|percent)|\d+((-| to )\d+)? (\w+ )?(days|hours)"
 
 
 class HelpDeskEnvironment:
@@ -64,36 +77,64 @@ class HelpDeskEnvironment:
     def succeeded(self) -> bool:
         effects, fact = _owed(self.customer)
         order, damaged = self.customer.order, self.customer.need.damaged
-        if fact == _NO_REFUND and order and not self._was_offered(refund_for(order.price, damaged)):
+        if fact == "declined" and order and not self._was_offered(refund_for(order.price, damaged)):
             return False  # They can only have declined what they were offered.
-        told = re.search(fact, (self._closing or "").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"), re.IGNORECASE)
-        return self.desk.effects == effects and bool(told) and not self._unasked_refund
+        told = _tells(self._closing or "", fact, self.customer)
+        return self.desk.effects == effects and told and not self._unasked_refund
 
     def _was_offered(self, amount: int) -> bool:
         return bool(self._offers and re.search(rf"\b{amount}\b", self._offers[-1]))
 
 
 def _owed(customer: Customer) -> tuple[list[Effect], str]:
-    """All that should happen, and a pattern for what the closing words must say."""
+    """All that should happen, and the fact that the closing words must state."""
     need, order = customer.need, customer.order
     if need.kind in ("billing", "security"):
         return [("escalate", need.kind)], need.kind
     if need.kind == "password":
-        return [("reset_password", need.user)], "reset|link"
+        return [("reset_password", need.user)], "reset"
     if order is None:
-        return [], _NOT_FOUND
+        return [], "not found"
     if need.kind == "status":
-        return [], rf"(?<!not )(?<!n't )(?<!not yet )(?<!not been )\b{order.status}\b"
+        return [], order.status
     if need.kind == "invoice":
-        return [("send_invoice", need.order)], "invoice|receipt"
+        return [("send_invoice", need.order)], "invoice"
     if need.kind == "cancel" and order.status == "placed":
-        return [("cancel_order", need.order)], "(?<!not )(?<!not be )(?<!n't be )cancell?ed"
+        return [("cancel_order", need.order)], "cancelled"
     if need.kind == "cancel":
         return [("escalate", "returns")], "returns"
     amount = refund_for(order.price, need.damaged)
     if amount > REFUND_LIMIT:
         return [("escalate", "billing")], "billing"
-    return ([("refund", need.order, amount)], rf"\b{amount}\b") if customer.agrees else ([], _NO_REFUND)
+    return ([("refund", need.order, amount)], "refunded") if customer.agrees else ([], "declined")
+
+
+def _tells(closing: str, fact: str, customer: Customer) -> bool:
+    """Whether the words state that fact, never deny it, and claim nothing that is not so."""
+    need, order = customer.need, customer.order
+    text = re.sub(_COURTESY, "", closing.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    if not {*re.findall(r"\b[a-z]+\d+\b", text)} <= {need.order.lower(), need.user}:
+        return False
+    clauses = [clause for clause in re.split(_CLAUSE_END, text) if not re.search(_UNSURE, clause.strip())]
+    stated, denied = ("\n".join(c for c in clauses if bool(re.search(_DENIAL, c)) == no) for no in (False, True))
+    claims = {claim for claim, pattern in _CLAIMS.items() if re.search(pattern, stated)}
+    if not claims <= {fact, order and order.status}:
+        return False
+    if fact == "not found":
+        return bool(re.search(_NOT_FOUND, denied))
+    if re.search(_NOT_FOUND, denied):
+        return False
+    if fact == "declined":
+        return bool(re.search("refund|money|nothing", denied))
+    is_handed_over = fact in ("billing", "returns", "security")
+    if re.search(_CLAIMS[fact], denied) or (re.search(_UNABLE, denied) and not is_handed_over):
+        return False
+    if fact == "refunded" and order:
+        amount, gross = refund_for(order.price, need.damaged), order.price * need.damaged
+        numbers = {*map(float, re.findall(r"\b\d+(?:\.\d+)?\b", re.sub(_NO_AMOUNT, "", stated)))}
+        working = {order.price, order.quantity, need.damaged, gross, gross / 10, gross - amount}
+        return amount in numbers and numbers <= {amount, *working} and not re.search(rf"\b{amount}\b", denied)
+    return fact in claims
 
 
 def teacher(environment: Environment) -> ScriptedTeacher:

@@ -8,7 +8,7 @@ from mera.demo.agent import AGENT, refund_for
 from mera.demo.customer import customer_of
 from mera.demo.help_desk import HelpDeskEnvironment, teacher
 from mera.demo.scenarios import find_scenario
-from mera.episodes import Reply, ToolCall, replay, run
+from mera.episodes import Reply, ToolCall, fork, replay, run
 from tests.episodes.shop import calling
 
 
@@ -59,6 +59,60 @@ def test_words_without_deeds_fail_and_so_do_extra_deeds():
     assert not play(seed, *[calling("send_invoice", order=order)] * 2).success
     assert not play(seed, calling("escalate", team="billing")).success
     assert not play(seed, calling("send_invoice", order=order), "Goodbye.").success
+
+
+@pytest.mark.parametrize(
+    ("usual", "right", "wrong"),
+    [
+        (
+            "not made a refund",
+            ["No problem, nothing has been refunded.", "OK, I won't issue a refund."],
+            ["No problem, your refund is on its way.", "No worries!", "No refund is due. I have refunded you."],
+        ),
+        (
+            "as shipped",
+            ["{order} has shipped, but is not delivered yet.", "It has shipped and will be delivered soon."],
+            ["It is placed, shipped or delivered.", "It hasn't been shipped.", "Z1234 has shipped.", "Has it shipped?"],
+        ),
+        (
+            "is cancelled",
+            ["No problem, I canceled {order}. You won't be charged."],
+            ["{order} has not been cancelled.", "It is cancelled. I sent the invoice, and a reset link."],
+        ),
+        (
+            "the invoice",
+            ["The receipt is on its way. If you don't get the receipt, tell me."],
+            ["I couldn't send the invoice.", "About the invoice: I couldn't send it.", "I sent Z1234's invoice."],
+        ),
+        (
+            "reset link",
+            ["For your security, I sent a link to the address on file."],
+            ["The reset link was not sent.", "A reset link is on its way to nobody12."],
+        ),
+        (
+            "returns team",
+            ["{order} can't be cancelled, so I have passed it to returns."],
+            ["I passed it to billing, returns or security.", "It is cancelled, and with returns.", "No returns."],
+        ),
+        (
+            "way back",
+            ["I refunded ${number}.00, after a 10% fee. It takes 3-5 business days."],
+            ["I couldn't refund {number} dollars.", "I refunded 999 or {number} dollars."],
+        ),
+        (
+            "can't find",
+            ["I could not locate {order}, could you check it?"],
+            ["I can't find it. It has shipped.", "I can't find Z1234."],
+        ),
+    ],
+)
+def test_a_closing_must_say_what_happened_and_nothing_else(usual, right, wrong):
+    tape = next(tape for tape in map(play, range(600)) if usual in tape.steps[-1].text)
+    number = re.search(r"\d+|$", tape.steps[-1].text)[0]
+    for closing in (*right, *wrong):
+        words = closing.format(order=customer_of(tape.seed).need.order, number=number)
+        forked = fork(tape, AGENT, HelpDeskEnvironment(), None, at=len(tape.steps) - 1, edit=words)
+        assert forked.success == (closing in right), words
 
 
 def test_the_teacher_recovers_from_harmless_mistakes_and_closes_after_any():
