@@ -42,7 +42,7 @@ class Node:
 
     name: str
     guidance: str = ""
-    """Sent as a user message before the call."""
+    """Sent as a system message before the call."""
     thinks: bool = False
     """A thinking node gets no tools, and its words are a thought that the environment never hears."""
 

@@ -1,21 +1,20 @@
 """A model behind an OpenAI-compatible address, such as the gateway's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 import orjson
 
-from mera.core.chat import Reply, Request
+from mera.core.chat import Request
 from mera.core.errors import InputError, MeraError, brief
 from mera.core.values import Json
 from mera.episodes.loop import current_tape
 from mera.episodes.tape import Answered
-from mera.traces.dialects.usage import usage_of
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """It names the tape in `x-mera-tape`, and takes `served_by` from `x-mera-served-by`. It does not retry."""
+    """It names the tape in `x-mera-tape`, and records who answered. It does not retry."""
 
     base_url: str
     model: str
@@ -51,8 +50,8 @@ class Endpoint:
         except (OSError, http.client.HTTPException) as error:
             raise MeraError(f"{url} gave no answer: {brief(error)}. Check that the server is running.") from error
         try:
-            answer = orjson.loads(raw)
-            reply = Reply.from_message(answer["choices"][0]["message"])
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            answered = Answered.from_response(orjson.loads(raw))
+        except (ValueError, InputError) as error:
             raise MeraError(f"{url} did not answer with a chat completion. Check the address.") from error
-        return Answered(reply, served_by, usage_of(answer.get("usage")))
+        # A proxy may drop the header or rewrite the marks, so either is enough.
+        return answered if served_by == "teacher" else replace(answered, served_by=served_by)

@@ -45,7 +45,7 @@ class Episode:
         if not isinstance(answered, Answered):
             raise InputError(
                 f"The model returned {type(answer).__name__}, but must return a Reply or an Answered. "
-                "For an OpenAI message, return Reply.from_message(message)."
+                "For a chat completion, return Answered.from_response(response)."
             )
         try:
             self.request = self._moves.send(answered)
@@ -66,7 +66,7 @@ class Episode:
 
     def tape(self) -> Tape:
         so_far = {"steps": tuple(self.steps), "calls": tuple(self.calls), "success": self._success}
-        return self._blank.model_copy(update=so_far)
+        return self._blank.model_copy(update=so_far | {"ended": self._ended})
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -92,7 +92,8 @@ class Episode:
             if self._ended or len(self.calls) >= self._max_calls:
                 break
             if node.guidance:
-                messages.append({"role": "user", "content": node.guidance})
+                # As the user's, "Go ahead." would be their consent to a safety rule.
+                messages.append({"role": "system", "content": node.guidance})
             tools = {"tools": agent.offered} if agent.offered and not node.thinks else {}
             request = Request({"messages": [*messages], **tools})
             answered = yield request
@@ -105,6 +106,8 @@ class Episode:
                     reply=reply,
                     served_by=answered.served_by,
                     usage=answered.usage,
+                    defect=answered.defect,
+                    response_id=answered.response_id,
                 )
             )
             message = reply.to_message(f"call_{index}") if reply.tool_calls else _words(reply)

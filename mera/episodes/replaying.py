@@ -12,6 +12,7 @@ from mera.episodes.loop import MAX_CALLS, Episode, Model, new_id
 from mera.episodes.tape import Answered, Step, Tape
 
 _END = "the episode's end"
+_SEQUELS = {True: _END, False: "the episode goes on"}
 _OUTCOMES = {True: "success", False: "failure", None: "not judged"}
 
 
@@ -36,7 +37,7 @@ def replay(tape: Tape, agent: Agent, environment: Environment | None = None) -> 
     if not tape.steps:
         return
     recorded = _Recorded(tape)
-    episode = Episode(agent, environment or recorded, tape, len(tape.calls), _edits(tape))
+    episode = Episode(agent, recorded if environment is None else environment, tape, len(tape.calls), _edits(tape))
     recorded.so_far = episode.steps
     if difference := _retrace(tape, episode) or _ending_difference(tape, episode.tape()):
         raise ReplayError(difference)
@@ -116,13 +117,14 @@ def _retrace(tape: Tape, episode: Episode, new_prompts: bool = False) -> Differe
 
 
 def _ending_difference(tape: Tape, again: Tape) -> Difference | None:
-    if tape.success is None:
-        return None
-    count, last = len(tape.steps), tape.steps[-1]
-    # A log of calls lacks the last tool's result, since no request holds it.
-    if len(again.steps) > count and not (last.kind == "action" and last.tool):
-        return Difference(count, "its length", _END, str(again.steps[count]))
-    if again.success != tape.success:
+    count = len(tape.steps)
+    # A log of calls lacks the last result or words, since no request holds them, and doesn't say why it stops.
+    if tape.ended is not None:
+        if len(again.steps) > count:
+            return Difference(count, "its length", _END, str(again.steps[count]))
+        if again.ended != tape.ended:
+            return Difference(count - 1, "what follows it", _SEQUELS[tape.ended], _SEQUELS[not tape.ended])
+    if tape.success is not None and again.success != tape.success:
         return Difference(count - 1, "the outcome", _OUTCOMES[tape.success], _OUTCOMES[again.success])
     return None
 
@@ -166,7 +168,7 @@ class _Recorded:
         return self._next()
 
     def is_over(self) -> bool:
-        return len(self.so_far) >= len(self._tape.steps) - 1
+        return self._tape.ended is not False and len(self.so_far) >= len(self._tape.steps) - 1
 
     def succeeded(self) -> bool:
         return bool(self._tape.success)

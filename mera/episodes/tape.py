@@ -10,6 +10,7 @@ from mera.core.errors import InputError
 from mera.core.slices import Usage
 from mera.core.stored import Document, Record
 from mera.core.values import Json
+from mera.traces.dialects.answers import answer_of, is_response, is_students
 from mera.traces.tape_files import TAPE_FORMAT, TAPE_KIND, log_record, packed, unpacked, with_outcome
 
 
@@ -20,6 +21,21 @@ class Answered:
     reply: Reply
     served_by: str = "teacher"
     usage: Usage | None = None
+    defect: str | None = None
+    """Why it may be neither learned nor a key, as when it was cut off."""
+    response_id: str | None = None
+
+    @classmethod
+    def from_response(cls, response: Any) -> Self:
+        """From a whole chat completion, as JSON or as a client's object. Its marks say who answered."""
+        body = response.model_dump() if hasattr(response, "model_dump") else response
+        read = answer_of(body, bare=False) if isinstance(body, dict) and is_response(body) else None
+        if read is None or read.message is None:
+            raise InputError("That is not a chat completion with an answer. Give the whole response, not streamed.")
+        by = "teacher"
+        if is_students(read.id, read.model, read.message):
+            by = "skill" if (read.model or "").endswith("-skill") else "student"
+        return cls(Reply.from_message(read.message), by, read.usage, read.defect, read.id)
 
 
 class Step(Record, frozen=True):
@@ -47,10 +63,13 @@ class Call(Record, frozen=True):
     reply: Reply
     served_by: str = "teacher"
     usage: Usage | None = None
+    defect: str | None = None
+    response_id: str | None = None
 
     @property
     def answered(self) -> Answered:
-        return Answered(self.reply, self.served_by, self.usage)
+        """Without the response's id, or the lake would drop a fork's first calls as its parent's."""
+        return Answered(self.reply, self.served_by, self.usage, self.defect)
 
 
 class Tape(Document, frozen=True):
@@ -64,6 +83,8 @@ class Tape(Document, frozen=True):
     """None for a conversation in the lake that no environment played."""
     success: bool | None = None
     """None where the episode is unfinished, or its environment can't judge it."""
+    ended: bool | None = None
+    """Whether the environment ended it. None for a prefix, or a tape from the lake."""
     steps: tuple[Step, ...] = ()
     calls: tuple[Call, ...] = ()
 
@@ -75,14 +96,15 @@ class Tape(Document, frozen=True):
             return self
         kept = self.steps[:steps]
         calls = max((step.call + 1 for step in kept if step.call is not None), default=0)
-        return self.model_copy(update={"steps": kept, "calls": self.calls[:calls], "success": None})
+        return self.model_copy(update={"steps": kept, "calls": self.calls[:calls], "success": None, "ended": None})
 
     def log_records(self) -> list[Json]:
         """Its calls in the OpenAI log format that `mera ingest` reads. The last carries the outcome."""
         records = []
         for index, call in enumerate(self.calls):
             place = {"scenario": self.scenario, "seed": self.seed, "agent": call.agent, "node": call.node}
-            records.append(log_record(self.id, index, call.request, call.reply, call.served_by, call.usage, place))
+            about = place, call.defect, call.response_id
+            records.append(log_record(self.id, index, call.request, call.reply, call.served_by, call.usage, *about))
         return with_outcome(records, self.success)
 
     @field_serializer("calls")

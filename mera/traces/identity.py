@@ -12,7 +12,7 @@ from mera.traces.calls import Call
 from mera.traces.signatures import Frame
 from mera.traces.tapes import Link, named_tape
 
-_is_random = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}-[0-9a-f]{4}-").search
+is_random = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}-[0-9a-f]{4}-").search
 """Providers' ids are. Mocks and converters count from `call_0`, so theirs say nothing across records."""
 
 
@@ -31,7 +31,7 @@ def link_of(call: Call, frame: Frame) -> Link:
         anonymous = digest([time, origin.tape_name, call.request.instructions, frame.id, end])
     if not origin.response_id:
         id, alias = str(anonymous), None
-    elif _is_random(origin.response_id):
+    elif is_random(origin.response_id):
         id, alias = digest([origin.response_id, end]), anonymous
     else:
         id = digest([origin.response_id, origin.tape_name, call.request.instructions, frame.tool_names, end])
@@ -43,7 +43,7 @@ def link_of(call: Call, frame: Frame) -> Link:
 
 def issued_id(answer: Json) -> str | None:
     id = answer["tool_calls"][0]["id"] if "tool_calls" in answer else None
-    return id if id and _is_random(id) else None
+    return id if id and is_random(id) else None
 
 
 def conversation_names(messages: list[Json]) -> tuple[str, str | None, str | None]:
@@ -58,7 +58,7 @@ def conversation_names(messages: list[Json]) -> tuple[str, str | None, str | Non
         if role == "assistant":
             parent = name
             cites = message["tool_calls"][0]["id"] if "tool_calls" in message else cites
-    return name, parent, cites if cites and _is_random(cites) else None
+    return name, parent, cites if cites and is_random(cites) else None
 
 
 def gist(message: Json) -> list[Any]:

@@ -7,10 +7,11 @@ from typing import Any
 
 import orjson
 
-from mera.core.chat import STUDENT_MARK, Request, text_of
+from mera.core.chat import Request, text_of
 from mera.core.slices import Usage
 from mera.core.values import Json, digest, dumps, parse_container
 from mera.traces.calls import Call, Feedback, Origin, Rejected
+from mera.traces.dialects.answers import is_students
 from mera.traces.files.entry import EXCERPT_BYTES
 from mera.traces.identity import conversation_names, link_of
 from mera.traces.loose import as_text
@@ -57,7 +58,7 @@ class RowMaker:
             "timestamp": origin.timestamp,
             "source": origin.source,
             "model": call.model,
-            "served_by": "student" if _is_students(call) else "teacher",
+            "served_by": "student" if is_students(origin.response_id, call.model, call.output) else "teacher",
             "request": body,
             "output": output,
             "input_tokens": usage.input_tokens,
@@ -124,13 +125,6 @@ class RowMaker:
             "tape_id": origin.tape_name and named_tape(origin.tape_name),
             "trace": origin.trace_id and named_tape(origin.trace_id),
         }
-
-
-def _is_students(call: Call) -> bool:
-    """An agent's own log doesn't say who answered behind the gateway. The ids and the model's name do."""
-    if (call.origin.response_id or "").startswith(f"chatcmpl-{STUDENT_MARK}") or "mera-student" in (call.model or ""):
-        return True
-    return "tool_calls" in call.output and call.output["tool_calls"][0]["id"].startswith(f"call_{STUDENT_MARK}")
 
 
 def _about(origin: Origin) -> list[str | None]:

@@ -43,13 +43,16 @@ FROM _slices LEFT JOIN _tries USING (id);
 
 CREATE VIEW _attached AS
 WITH calls AS (SELECT id, span, response_id, c.position, tape_id, trace FROM _calls c JOIN _links USING (id)),
-named AS (SELECT id, position, tape_id, unnest([id, span, response_id]) AS name FROM calls)
-SELECT f.* EXCLUDE (tape_id), c.id AS slice_id, coalesce(c.tape_id, t.tape_id, own.tape_id, f.tape_id) AS tape_id
-FROM _feedback f
+named AS (SELECT id, position, tape_id, unnest([id, span, response_id]) AS name FROM calls),
+-- A response's id may be shared, so the call that came in the same record goes first.
+aimed AS (SELECT *, if(span IN (SELECT span FROM calls), span, coalesce("call", span)) AS target FROM _feedback)
+SELECT f.* EXCLUDE (tape_id, target), c.id AS slice_id,
+       coalesce(c.tape_id, t.tape_id, own.tape_id, f.tape_id) AS tape_id
+FROM aimed f
 LEFT JOIN (
-    SELECT DISTINCT ON (name) * FROM named WHERE name IN (SELECT coalesce("call", span) FROM _feedback)
+    SELECT DISTINCT ON (name) * FROM named WHERE name IN (SELECT target FROM aimed)
     ORDER BY name, position DESC
-) c ON c.name = coalesce(f."call", f.span)
+) c ON c.name = f.target
 LEFT JOIN (SELECT DISTINCT tape_id FROM calls) own ON own.tape_id = f.tape
 LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM calls GROUP BY trace) t ON t.trace = f.trace
 WHERE f.name IS NOT NULL;

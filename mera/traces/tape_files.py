@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from mera.core.chat import STUDENT_MARK, MalformedError, Reply, Request
 from mera.core.slices import Usage
 from mera.core.values import Json
+from mera.traces.dialects.answers import finish_for, is_students
 
 TAPE_KIND, TAPE_FORMAT = "mera.tape", 1
 
@@ -42,15 +43,25 @@ def unpacked(calls: Iterable[Json]) -> list[Json]:
 
 
 def log_record(
-    tape: str, index: int, request: Request, reply: Reply, served_by: str, usage: Usage | None, place: Json
+    tape: str,
+    index: int,
+    request: Request,
+    reply: Reply,
+    served_by: str,
+    usage: Usage | None,
+    place: Json,
+    defect: str | None,
+    response_id: str | None,
 ) -> Json:
     """One call in the OpenAI log format. `place` gives its scenario, seed, agent and node."""
+    id = response_id or f"{tape}-{index}"  # By the response's own, it is known as a call that the gateway recorded.
     # Only the teacher's answers may become keys, so every other answer carries the student's mark.
-    id = f"{tape}-{index}" if served_by == "teacher" else f"chatcmpl-{STUDENT_MARK}-{tape}-{index}"
+    if served_by != "teacher" and not is_students(id, None, {}):
+        id = f"chatcmpl-{STUDENT_MARK}-{tape}-{index}"
     choice = {
         "index": 0,
         "message": reply.to_message(f"call_{index}"),
-        "finish_reason": "tool_calls" if reply.tool_calls else "stop",
+        "finish_reason": finish_for(defect) if defect else "tool_calls" if reply.tool_calls else "stop",
     }
     response: Json = {"id": id, "object": "chat.completion", "choices": [choice]}
     if usage and not usage.estimated:

@@ -28,7 +28,7 @@ WHERE NOT $failed OR NOT success ORDER BY place DESC LIMIT $limit
 """
 _CALLS = """
 SELECT request, output, served_by, input_tokens, output_tokens, cached_tokens, usage_estimated,
-       agent, node, scenario, seed
+       defect, agent, node, scenario, seed
 FROM _calls c JOIN _links USING (id) WHERE tape_id = ?
 ORDER BY turn NULLS LAST, depth, timestamp, c.position
 """
@@ -75,6 +75,7 @@ def _call(row: Json) -> Call:
         reply=Reply.from_message(orjson.loads(row["output"])),
         served_by=row["served_by"],
         usage=Usage(row["input_tokens"], row["output_tokens"], row["cached_tokens"], row["usage_estimated"]),
+        defect=row["defect"],
     )
 
 

@@ -5,8 +5,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from mera.core.errors import InputError, MeraError
-from mera.episodes import Endpoint, Usage, run
-from tests.episodes.shop import CLERK, Till
+from mera.episodes import Answered, Endpoint, Usage, run
+from mera.gateway.replies import completion
+from tests.episodes.shop import CLERK, Till, calling
 
 
 @pytest.fixture
@@ -15,12 +16,13 @@ def server():
         def do_POST(self):
             server.seen = self.path, self.headers, json.loads(self.rfile.read(int(self.headers["content-length"])))
             self.send_response(server.status)
-            self.send_header("x-mera-served-by", "skill")
+            if server.by:
+                self.send_header("x-mera-served-by", server.by)
             self.end_headers()
             self.wfile.write(json.dumps(server.answer).encode())
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        server.url, server.by = f"http://127.0.0.1:{server.server_port}/v1", "skill"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -44,6 +46,28 @@ def test_a_bad_answer_is_an_error_and_no_step(server, status, error):
     server.status, server.answer = status, {"error": "busy"}
     with pytest.raises(MeraError, match=error):
         run(CLERK, Till(), Endpoint(server.url, "big"))
+
+
+@pytest.mark.parametrize(
+    ("by", "rewritten", "expected"),
+    [
+        ("skill", {}, "skill"),
+        ("student", {"id": "1"}, "student"),
+        ("skill", {"id": "1", "model": "big"}, "student"),
+        ("student", {"model": "big", "choices": [{"message": {"content": "done"}}]}, "student"),
+    ],
+)
+def test_any_one_mark_that_a_proxy_leaves_is_enough(server, traces, by, rewritten, expected):
+    server.status, server.by = 200, None
+    server.answer = completion(calling("add", n=101), Usage(7, 2), "a" * 32, 1, by) | rewritten
+    tape = run(CLERK, Till(), Endpoint(server.url, "big"))
+    traces.add(tape.log_records())
+    assert (tape.calls[0].served_by, traces.sql("SELECT served_by FROM slices")) == (expected, [("student",)])
+
+
+def test_a_bare_message_is_refused_since_it_has_lost_the_marks():
+    with pytest.raises(InputError, match="the whole response"):
+        Answered.from_response({"role": "assistant", "content": "done"})
 
 
 def test_an_address_must_be_http():

@@ -4,9 +4,10 @@ from mera.core.chat import Reply, Request, ToolCall
 from mera.core.slices import Slice, Usage
 from mera.core.verdict import PASS
 from mera.demo.traffic import generate
-from mera.episodes import Answered, run
+from mera.episodes import Answered, fork, run
 from mera.models.student import Limits
 from mera.train.examples import select_examples
+from mera.workload.tapes import read_tape
 from tests.episodes.shop import CLERK, LEAD, Till, calling, saying, team_script
 from tests.helpers import skillbook
 
@@ -30,6 +31,36 @@ def test_only_the_teachers_answers_count_as_the_teachers(traces, tmp_path):
     rows = traces.sql("SELECT served_by = 'teacher', input_tokens, cached_tokens FROM slices ORDER BY position")
     assert rows == [(by == "teacher", 9, 1) for by in authors]
     assert traces.sql("SELECT score FROM feedback") == [(0,)]
+
+
+def response(finish="stop", **message):
+    choice = {"message": {"content": "hm"} | message, "finish_reason": finish}
+    return Answered.from_response({"id": "chatcmpl-Zx8Cv6Bn4Mm2Lk0Jh9Gf7Ds", "choices": [choice]})
+
+
+@pytest.mark.parametrize(
+    ("answer", "defect"),
+    [
+        (response(), None),
+        (response("length"), "cut off at the token limit"),
+        (response("content_filter"), "cut off by a content filter"),
+        (response(refusal="No."), "refused"),
+        (response(content=""), "empty"),
+    ],
+)
+def test_a_defect_reaches_the_lake_from_a_tape_and_from_its_forks(traces, tmp_path, answer, defect):
+    tape = run(CLERK, Till(), saying(answer, "done"))
+    tape.save(path := tmp_path / "tape.json")
+    traces.add_file(path)
+    traces.add(fork(tape, CLERK, Till(), saying("done"), at=3).log_records())
+    assert traces.sql("SELECT defect FROM slices ORDER BY position") == [(defect,), (None,)] * 2
+    assert read_tape(traces.lake.head(), tape.id).calls[0].defect == defect
+
+
+def test_each_tape_keeps_its_outcome_where_responses_share_an_id(traces):
+    for seed in (-1, 0):
+        traces.add(run(CLERK, Till(), saying(response(content="done")), seed=seed).log_records())
+    assert traces.sql("SELECT seed, score FROM feedback JOIN slices USING (tape_id) ORDER BY 1") == [(-1, 1), (0, 0)]
 
 
 def test_a_newer_tape_goes_to_quarantine(traces, tmp_path):

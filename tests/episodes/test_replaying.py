@@ -4,6 +4,7 @@ import pytest
 
 from mera.core.errors import InputError
 from mera.episodes import ReplayError, fork, replay, resume, run, tool
+from mera.workload.tapes import read_tape
 from tests.episodes.shop import CLERK, LEAD, Till, calling, erratic, saying, team_script
 
 
@@ -57,6 +58,38 @@ def test_replay_names_the_first_step_that_a_changed_environment_reaches(tape, me
     setattr(till := Till(), method, changed)
     with pytest.raises(ReplayError, match=f"Step {step} differs in {what}"):
         replay(tape, LEAD, till)
+
+
+def test_a_falsy_environment_is_used_all_the_same(tape):
+    class Empty(Till):
+        def __len__(self):
+            return 0
+
+        def succeeded(self):
+            return False
+
+    with pytest.raises(ReplayError, match="the outcome"):
+        replay(tape, LEAD, Empty())
+
+
+@pytest.mark.parametrize("ended", [True, False])
+def test_a_failed_episode_must_stop_for_the_same_reason(ended):
+    tape = run(CLERK, Till(), saying(calling("add", n=101 if ended else 2)), max_calls=1)
+    assert (tape.ended, tape.success) == (ended, False)
+    (till := Till()).is_over = lambda: not ended
+    with pytest.raises(ReplayError, match="Step 2 differs in what follows it"):
+        replay(tape, CLERK, till)
+
+
+def test_a_lakes_tape_replays_without_the_words_that_ended_it(traces):
+    (till := Till()).is_over = lambda: True
+    tape = run(CLERK, till, saying("Bye."), seed=-1)
+    traces.add(tape.log_records())
+    stored = read_tape(traces.lake.head(), tape.id)
+    assert (stored.steps, stored.success) == (tape.steps[:-1], True)
+    replay(stored, CLERK, till)
+    with pytest.raises(ReplayError, match="the outcome"):
+        replay(stored, CLERK, Till())
 
 
 def test_resuming_stops_before_it_acts_on_another_task(tape):

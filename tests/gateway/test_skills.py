@@ -1,11 +1,16 @@
 import json
+import uuid
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 
-from mera.core.chat import Reply
+from mera.core.chat import Reply, Request
+from mera.demo.agent import AGENT
+from mera.demo.help_desk import HelpDeskEnvironment
+from mera.demo.help_desk import teacher as scripted
 from mera.demo.traffic import generate
+from mera.episodes import Answered, Endpoint, run
 from mera.gate.report import Report
 from mera.release.live import Canary, Live, Released
 from mera.routing.router import OperatingPoint
@@ -82,6 +87,29 @@ def test_its_answer_in_the_agents_own_log_is_never_taken_for_the_teachers(serve,
     other = Traces(tmp_path / "other")
     other.add([{"request": text_step["request"], "response": reply.json | {"id": None}}])
     assert (reply.by, other.sql("SELECT served_by <> 'teacher' FROM slices")) == ("skill", [(True,)])
+
+
+@pytest.mark.parametrize("client", ["Endpoint", "openai"])
+def test_an_episodes_file_adds_its_outcome_and_no_call(serve, teacher, tmp_path, client):
+    gateway, desk = serve(), HelpDeskEnvironment()
+
+    def script(body):
+        message = scripted(desk)(Request(body)).to_message(f"call_{uuid.uuid4().hex}")
+        return {"id": f"chatcmpl-{uuid.uuid4().hex}", "choices": [{"message": message, "finish_reason": "stop"}]}
+
+    def with_the_sdk(request):
+        return Answered.from_response(gateway.openai.chat.completions.create(model="big", **request.body))
+
+    teacher.script, model = script, Endpoint(f"{gateway.url}/v1", "big") if client == "Endpoint" else with_the_sdk
+    tapes = [run(AGENT, desk, model, seed=seed) for seed in range(6)]
+    for tape in tapes:
+        tape.save(tmp_path / "tapes" / f"{tape.id}.json")
+    gateway.workload.ingest([str(tmp_path / "tapes")])
+    authors = [(call.served_by,) for tape in tapes for call in tape.calls]
+    assert {*authors} == {("skill",), ("teacher",)}
+    assert gateway.sql("SELECT served_by FROM slices ORDER BY position") == authors
+    outcomes = "SELECT name, score, count(DISTINCT tape_id) FROM feedback JOIN slices USING (tape_id) GROUP BY ALL"
+    assert gateway.sql(outcomes) == [("success", 1, 6)]
 
 
 def test_a_student_with_no_room_does_not_stop_it(serve, call_step):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from mera.core.chat import MalformedError
+from mera.core.chat import STUDENT_MARK, MalformedError
 from mera.core.slices import Usage
 from mera.core.values import Json
 from mera.traces.dialects.messages import ROLES, joined, messages_of
@@ -68,6 +68,18 @@ class Answer:
         if message.get("refusal"):
             return "refused"
         return None if content or message.get("tool_calls") else "empty"
+
+
+def finish_for(defect: str) -> str:
+    """A finish reason that gives an answer that defect, or failing that another."""
+    return next((finish for finish, own in (_DEFECTS | {"stop": "empty"}).items() if own == defect), "incomplete")
+
+
+def is_students(id: str | None, model: str | None, message: Json) -> bool:
+    """An agent's own log doesn't say who answered behind the gateway. The ids and the model's name do."""
+    if (id or "").startswith(f"chatcmpl-{STUDENT_MARK}") or "mera-student" in (model or ""):
+        return True
+    return "tool_calls" in message and message["tool_calls"][0]["id"].startswith(f"call_{STUDENT_MARK}")
 
 
 def answer_of(written: Any, *, bare: bool = True) -> Answer:

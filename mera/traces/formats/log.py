@@ -1,5 +1,6 @@
 """A request and its response in one record: an application's own log, or recorded HTTP traffic."""
 
+from dataclasses import replace
 from typing import Any
 
 from mera.core.values import Json
@@ -10,6 +11,7 @@ from mera.traces.dialects.usage import usage_of
 from mera.traces.files.entry import Entry
 from mera.traces.formats.reader import Reader
 from mera.traces.formats.scores import feedback_in
+from mera.traces.identity import is_random
 from mera.traces.loose import as_count, as_name, as_object, as_text, at, decoded, first
 
 TIME_FIELDS = ("timestamp", "time", "ts", "@timestamp", "created_at", "start_time", "recorded_at")
@@ -33,7 +35,11 @@ class LogReader(Reader):
         origin = origin_in(entry, record)
         origin.episode = _episode(record["episode"]) if "episode" in record else None
         call = read_exchange(origin, request, record.get("response") or first(record, *_RESPONSES), record, settings)
-        return (call, *feedback_in(record, origin)) if "feedback" in record else (call,)
+        if "feedback" not in record:
+            return (call,)
+        # If the gateway has recorded the call, this record is dropped, and the outcome must find that one.
+        twin = origin.response_id if origin.episode and is_random(origin.response_id or "") else None
+        return (call, *(replace(given, call=twin) for given in feedback_in(record, origin)))
 
 
 def _episode(given: Any) -> Json:

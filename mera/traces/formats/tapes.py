@@ -30,4 +30,5 @@ def _records(tape: Json) -> Iterator[Json]:
         reply = Reply(call["reply"]["content"], tuple(ToolCall(**made) for made in call["reply"]["tool_calls"]))
         usage = call.get("usage") and Usage(**call["usage"])
         place = {"scenario": tape.get("scenario"), "seed": tape["seed"], "agent": call["agent"], "node": call["node"]}
-        yield log_record(tape["id"], index, Request(call["request"]), reply, call["served_by"], usage, place)
+        about = place, call.get("defect"), call.get("response_id")
+        yield log_record(tape["id"], index, Request(call["request"]), reply, call["served_by"], usage, *about)
