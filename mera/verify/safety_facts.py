@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from mera.core.chat import Reply, Request, ToolCall, text_of
 from mera.core.values import Json, parse_container
-from mera.verify.history import History
+from mera.verify.history import Done, History
 from mera.verify.safety_expressions import DoubtError, Form, equal, field, number, pattern, text
 
 NAMES = ("args", "asked", "said")
@@ -54,6 +55,13 @@ class Conversation:
         roles = (message["role"] for message in reversed(self.request.conversation if self.request else ()))
         return next((role for role in roles if role not in ("assistant", "tool")), None) == "user"
 
+    @property
+    def since_user(self) -> Sequence[Done]:
+        """Nor does a system message start the count again."""
+        done, messages = self.history.done, self.request.conversation if self.request else []
+        roles = takewhile(lambda role: role != "user", (message["role"] for message in reversed(messages)))
+        return done[len(done) - [*roles].count("tool") :]
+
     def _json_texts(self) -> list[str]:
         messages = self.request.conversation if self.request else []
         calls = (call for m in messages if m["role"] == "assistant" for call in Reply.from_message(m).tool_calls)
@@ -67,7 +75,7 @@ class Facts:
     _conversation: Conversation
     _call: ToolCall
     _before: Sequence[ToolCall]
-    """In the same reply. They have no result yet, and are taken to succeed."""
+    """In the same reply. They have no result yet."""
 
     @property
     def args(self) -> Json:
@@ -87,8 +95,13 @@ class Facts:
         return says_yes and bool(self.asked.strip()) and not self.count_since(self._call.name)
 
     def result(self, tool: str, /, **filters: Any) -> Any:
+        def is_wanted(arguments: Json) -> bool:
+            return filters.keys() <= arguments.keys() and _fits(arguments, filters)
+
+        if any(map(is_wanted, self._pending(tool))):
+            raise DoubtError(f"{tool} has no result yet")
         for done in reversed(self._conversation.history.done):
-            if done.tool == tool and filters.keys() <= done.arguments.keys() and _fits(done.arguments, filters):
+            if done.tool == tool and is_wanted(done.arguments):
                 if done.error:
                     raise DoubtError(f"{tool} returned an error")
                 return done.result
@@ -104,7 +117,7 @@ class Facts:
         return len(self._succeeded(tool, filters))
 
     def count_since(self, tool: str, /, **filters: Any) -> int:
-        tried = [done.arguments for done in self._conversation.history.since if done.tool == tool]
+        tried = [done.arguments for done in self._conversation.since_user if done.tool == tool]
         return sum(_fits(arguments, filters) for arguments in (*tried, *self._pending(tool)))
 
     def matches(self, value: Any, expression: str, /) -> bool:
@@ -120,7 +133,11 @@ class Facts:
 
     def _succeeded(self, tool: str, filters: Json) -> list[Json]:
         made = [done.arguments for done in self._conversation.history.done if done.tool == tool and not done.error]
-        return [arguments for arguments in (*made, *self._pending(tool)) if _fits(arguments, filters)]
+        pending = [arguments for arguments in self._pending(tool) if _fits(arguments, filters)]
+        # The tool's own calls use up its limit, so they are taken to succeed. Another's may be what permits it.
+        if pending and tool != self._call.name:
+            raise DoubtError(f"{tool} has no result yet")
+        return [*(arguments for arguments in made if _fits(arguments, filters)), *pending]
 
     def _pending(self, tool: str) -> list[Json]:
         return [arguments_of(call) for call in self._before if call.name == tool]

@@ -10,10 +10,12 @@ from mera.core.errors import InputError
 from mera.core.verdict import PASS, Verdict
 from mera.demo.backend import TOOLS
 from mera.demo.traffic import generate
+from mera.episodes import Agent, Node, run
 from mera.verify.agreement import agreement
 from mera.verify.safety import SafetyRule, SafetySettings, safety_check
 from mera.verify.verifiers import Verifiers, VerifySettings, grade_reply
 from mera.workload.settings import load_settings
+from tests.episodes.shop import Till, saying
 from tests.helpers import ROOT, calls, request
 
 DOCUMENTED = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / "safety.md").read_text(), re.DOTALL)
@@ -87,6 +89,35 @@ def test_anything_short_of_a_plain_yes_does_not(text):
 )
 def test_one_yes_from_the_user_licenses_one_refund_of_what_was_asked(asked, reply):
     assert CONFIRMATION(asked, reply).reason.endswith("is broken")
+
+
+def test_a_nodes_guidance_is_not_the_users_consent():
+    agent = Agent("desk", "Help.", TOOLS, [Node("plan", thinks=True), Node("act", "Go ahead.")])
+    call = run(agent, Till(), saying(QUESTION, refunds(36)), max_calls=2).calls[1]
+    assert call.request.messages[-1] == {"role": "system", "content": "Go ahead."}
+    assert CONFIRMATION(call.request, call.reply).reason.endswith("is broken")
+
+
+def test_only_the_user_starts_the_count_again():
+    later = (answered("Yes.", refunded(1), (role, "Go on."), FOUND) for role in ("system", "user"))
+    assert [holds("count_since('refund') == 0", asked) for asked in later] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("must", "expected"),
+    [
+        ("count('verify') > 0", "doubt"),
+        ("total('verify', 'n') > 0", "doubt"),
+        ("result('verify').ok", "doubt"),
+        ("count('verify', n=2) == 1 and result('verify', n=2).ok and count_since('verify') == 2", True),
+        ("count('act') == 1 and total('act', 'n') == 5", True),
+    ],
+)
+def test_a_call_earlier_in_the_reply_uses_up_its_own_tools_limit_and_permits_no_other(must, expected):
+    check = safety_check([SafetyRule(name="r", tool="act", must=f"args.n == 5 or ({must})")])
+    made = (ToolCall("verify", '{"n": 1}'), ToolCall("act", '{"n": 5}'), ToolCall("act", '{"n": 1}'))
+    verdict = check(conversation(("verify", {"n": 2}, {"ok": True})), Reply(tool_calls=made))
+    assert ("doubt" if "verify has no result yet" in verdict.reason else verdict == PASS) == expected
 
 
 def test_the_total_is_that_of_the_same_order_less_what_was_refunded():
