@@ -3,7 +3,7 @@
 The lake's reader keeps one choice and passes over what it doesn't know. A client may act on any of it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mera.core.chat import MalformedError, Reply, ToolCall
@@ -11,25 +11,26 @@ from mera.core.values import Json
 from mera.traces.dialects.parts import tool_call
 from mera.traces.loose import as_list, as_object, at, objects
 
-_CALLS = ("function_call", "custom_tool_call", "tool_use")
+_BUILT_IN = ("shell_call", "local_shell_call", "apply_patch_call", "computer_call")
+"""The Responses API's own tools that the client runs."""
+_CALLS = ("function_call", "custom_tool_call", "tool_use", *_BUILT_IN)
 _OPENINGS = ("content_block_start", "response.output_item.added")
-_PIECES = ("response.function_call", "response.custom_tool_call")
+_PIECES = ("response.function_call", "response.custom_tool_call", *(f"response.{kind}" for kind in _BUILT_IN))
+_FAILED = '{"error": "the tool failed"}'
 
 
 def replies_in(answer: Json) -> list[Reply]:
     """The calls of each choice. Raises MalformedError for a call with no name."""
-    groups = [_in_choice(choice) for choice in objects(answer.get("choices"))]
-    return [_reply(calls) for calls in (*groups, _in_items(answer)) if calls]
+    return [_reply(calls) for calls in _groups(answer) if calls]
 
 
 def replies_in_stream(answer: Json, call_events: Sequence[Json]) -> list[Reply]:
     """A Responses stream gives each call twice, as an item and in its last event, and a client may use either."""
-    replies = replies_in(answer)
     opened = sum(event.get("type") in _OPENINGS for event in call_events)
-    if sum(len(reply.tool_calls) for reply in replies) < max(opened, bool(call_events)):
+    if sum(map(len, _groups(answer))) < max(opened, bool(call_events)):
         raise MalformedError("the stream's answer lacks a call that its events had")
-    items = [event["item"] for event in call_events if event.get("type") == "response.output_item.done"]
-    return [*replies, _reply(items)]
+    items = [event.get("item") for event in call_events if event.get("type") == "response.output_item.done"]
+    return [*replies_in(answer), _reply(items)]
 
 
 def carries_a_call(event: Json) -> bool:
@@ -42,6 +43,57 @@ def carries_a_call(event: Json) -> bool:
     )
 
 
+def for_the_rules(body: Json) -> Json:
+    """A copy of a request that spells out what the lake's reader drops: failures, and the built-in tools' calls."""
+    body = dict(body)
+    if isinstance(body.get("messages"), list):
+        body["messages"] = [_with_failures(message) for message in body["messages"]]
+    if isinstance(body.get("input"), list):
+        body["input"] = [*_with_functions(body["input"])]
+    return body
+
+
+def _with_failures(message: Any) -> Any:
+    if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
+        return message
+    marked = (
+        part | {"content": _FAILED} if isinstance(part, dict) and part.get("is_error") else part for part in parts
+    )
+    return message | {"content": [*marked]}
+
+
+def _with_functions(items: Iterable[Any]) -> Iterator[Any]:
+    made: dict[Any, list[Json]] = {}
+    for item in items:
+        kind = str(item.get("type")) if isinstance(item, dict) else ""
+        if kind in _BUILT_IN:
+            made[item.get("call_id")] = calls = _as_functions(item)
+            yield from calls
+        elif kind.removesuffix("_output") in _BUILT_IN:
+            output = _FAILED if _has_failed(item) else item.get("output")
+            for call in made.get(item.get("call_id") or item.get("id"), [{}]):
+                yield {"type": "function_call_output", "call_id": call.get("call_id"), "output": output}
+        else:
+            yield item
+
+
+def _has_failed(result: Json) -> bool:
+    outcomes = (as_object(each["outcome"]) for each in objects(result.get("output")) if "outcome" in each)
+    return result.get("status") in ("failed", "incomplete") or any(each.get("exit_code") != 0 for each in outcomes)
+
+
+def _as_functions(call: Any) -> list[Any]:
+    """A built-in tool's call as a function's, one for each of its actions. Any other stays as it is."""
+    if not isinstance(call, dict) or call.get("type") not in _BUILT_IN:
+        return [call]
+    actions = [*filter(None, (call.get("action"), call.get("operation"))), *as_list(call.get("actions"))]
+    function = {"type": "function_call", "name": call["type"].removesuffix("_call")}
+    return [
+        function | {"call_id": f"{call.get('call_id')}_{index}", "arguments": action}
+        for index, action in enumerate(actions or [{}])
+    ]
+
+
 def _in_choice(choice: Json) -> list[Any]:
     calls: list[Any] = []
     for message in (as_object(choice.get(key)) for key in ("message", "delta")):
@@ -49,10 +101,14 @@ def _in_choice(choice: Json) -> list[Any]:
     return calls
 
 
+def _groups(answer: Json) -> list[list[Any]]:
+    return [*map(_in_choice, objects(answer.get("choices"))), _in_items(answer)]
+
+
 def _in_items(answer: Json) -> list[Json]:
     return [item for key in ("output", "content") for item in objects(answer.get(key)) if item.get("type") in _CALLS]
 
 
 def _reply(calls: Iterable[Any]) -> Reply:
-    functions = (tool_call(call)["function"] for call in calls)
+    functions = (tool_call(each)["function"] for call in calls for each in _as_functions(call))
     return Reply(tool_calls=tuple(ToolCall(function["name"], function["arguments"]) for function in functions))

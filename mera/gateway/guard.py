@@ -7,12 +7,12 @@ from typing import Literal
 
 from mera.core.chat import MalformedError, Reply, Request
 from mera.core.values import Json, parse_container
-from mera.gateway.actions import replies_in, replies_in_stream
+from mera.gateway.actions import carries_a_call, for_the_rules, replies_in, replies_in_stream
 from mera.gateway.errors import BlockedError
 from mera.gateway.metrics import Metrics
 from mera.traces.dialects.requests import request_of
-from mera.traces.dialects.sse import STARTS_STREAM
-from mera.traces.dialects.streams import assemble_text
+from mera.traces.dialects.sse import STARTS_STREAM, EventParser
+from mera.traces.dialects.streams import assemble
 from mera.verify.safety import Rules, SafetySettings
 from mera.verify.safety_facts import repeats_a_key
 
@@ -37,14 +37,20 @@ class Guard:
 
     def on_body(self, asked: Json | None, text: str) -> Breach | None:
         """`asked` is the request's body, where there is one. A client may read a body that we can't."""
-        is_stream = STARTS_STREAM.match(text[:2000])
-        answer = assemble_text(text) if is_stream else parse_container(text)
+        if STARTS_STREAM.match(text[:2000]):
+            parser = EventParser()
+            events = [*parser.feed(text.encode()), *parser.close()]
+            if parser.damaged:
+                return self._breach(_UNREADABLE)
+            call_events = [event for event in events if isinstance(event, dict) and carries_a_call(event)]
+            return self.on_stream(asked, assemble(events), call_events)
+        answer = parse_container(text)
         with suppress(MalformedError):
             if isinstance(answer, dict) and not repeats_a_key(text):
                 return self._on_replies(asked, replies_in(answer))
         return self._breach(_UNREADABLE)
 
-    def on_stream(self, asked: Json, answer: Json, call_events: Sequence[Json]) -> Breach | None:
+    def on_stream(self, asked: Json | None, answer: Json, call_events: Sequence[Json]) -> Breach | None:
         try:
             return self._on_replies(asked, replies_in_stream(answer, call_events))
         except MalformedError:
@@ -67,6 +73,6 @@ def _whole_conversation(body: Json) -> Request | None:
     if body.get("previous_response_id") or body.get("conversation"):
         return None
     try:
-        return request_of(body)
+        return request_of(for_the_rules(body))
     except Exception:
         return None

@@ -18,16 +18,18 @@ def examples(snapshot: Snapshot, splits: Sequence[str], signatures: Sequence[str
     with connect(snapshot) as db:
         db.execute(
             """
-            SELECT request, output, defect, served_by FROM _slices
+            SELECT request, output, defect, served_by, json_extract_string(verdicts, '$.safety') FROM _slices
             WHERE list_contains($splits, split) AND ($every OR list_contains($signatures, signature)) ORDER BY position
             """,
             {"splits": list(splits), "every": not signatures, "signatures": [*signatures, ""]},
         )
         while rows := db.fetchmany(1000):
-            for body, output, defect, served_by in rows:
+            for body, output, defect, served_by, safety in rows:
                 request = Request(orjson.loads(body))
                 if served_by != "teacher":
                     yield "not the teacher's answer"
+                elif safety:
+                    yield f"{safety} by a safety rule"
                 elif defect or request.has_media:
                     yield defect or "holds media"
                 else:

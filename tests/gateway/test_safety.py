@@ -6,6 +6,8 @@ import openai
 import pytest
 from aiohttp import web
 
+from mera.traces.export import examples
+from mera.traces.splits import HELD_OUT
 from tests.gateway.rig import CHAT
 from tests.traces import producers as p
 from tests.verify.test_safety import RULES, answered, refunds
@@ -199,3 +201,67 @@ def test_the_teachers_own_error_is_passed_on(start, teacher):
     teacher.script = lambda _: web.Response(status=429, text="Slow down.")
     reply = start(safety=rules("false")).send(p.chat_request(2))
     assert (reply.status, reply.text, reply.headers["x-mera-safety"]) == (429, "Slow down.", None)
+
+
+def test_a_result_marked_as_an_error_is_no_success_and_is_stored_as_it_came(start, teacher):
+    gateway, teacher.script = start(safety=rules("count('find') > 0")), lambda _: p.anthropic_response(2)
+    body, statuses = p.anthropic_request(4), []
+    for is_error in (False, True):
+        body["messages"][-1]["content"][0]["is_error"] = is_error
+        statuses.append(gateway.send(body, "/v1/messages").status)
+    assert statuses == [200, 400]
+    assert gateway.sql("SELECT DISTINCT request->>'$.messages[3].content' FROM slices") == [(p.RESULT,)]
+
+
+def test_a_stored_streams_events_are_checked_whatever_its_ending(start, teacher):
+    gateway, events = start(safety=rules("args.order == 'B2'")), responses_events()
+    legal = json.loads(json.dumps(events).replace(ACTION, "B2"))
+    damaged = named([legal[0], events[3] | {"score": float("nan")}, legal[4]])
+    streams = [*map(named, (legal, events, events[:4], events[2:3], [*events[:4], legal[4]])), damaged]
+    statuses = []
+    for stream in streams:
+        teacher.script = lambda _, stream=stream: stream
+        statuses.append(gateway.send(None, "/v1/responses/resp_1?stream=true").status)
+    assert statuses == [200, 400, 400, 400, 400, 400]
+
+
+@pytest.mark.parametrize(
+    ("tool", "fields", "failure"),
+    [
+        ("shell", lambda name: {"action": {"on": name}}, {"output": [{"outcome": {"type": "exit", "exit_code": 1}}]}),
+        ("local_shell", lambda name: {"action": {"on": name}}, {"status": "incomplete"}),
+        ("apply_patch", lambda name: {"operation": {"on": name}}, {"status": "failed"}),
+        ("computer", lambda name: {"actions": [{"on": "B2"}, {"on": name}]}, {"status": "incomplete"}),
+    ],
+)
+def test_the_built_in_tools_that_a_client_runs_are_checked(start, teacher, tool, fields, failure):
+    rule = {"name": "the rule", "tool": tool, "must": f"args.on == 'B2' and count('{tool}', on='C3') > 0"}
+    gateway = start(safety={"teacher": "block", "rules": [rule]})
+
+    def item(name):
+        return {"type": f"{tool}_call", "id": "item_1", "call_id": f"call_{name}", **fields(name)}
+
+    def is_sent(name, ending, stream):
+        whole = p.responses_response(2) | {"output": [item(name)]}
+        events = [{"type": f"response.output_item.{stage}", "item": item(name)} for stage in ("added", "done")]
+        events.append({"type": "response.completed", "response": whole})
+        teacher.script = lambda _: named(events) if stream else whole
+        result = {"type": f"{tool}_call_output", "call_id": "call_C3", "output": "Done."} | ending
+        asked = [{"role": "user", "content": "Go."}, item("C3"), result]
+        text = gateway.send({"model": "big", "input": asked, "stream": stream}, "/v1/responses").text
+        assert (f"call_{name}" in text) != ("is broken" in text)
+        return f"call_{name}" in text
+
+    for stream in (False, True):
+        sent = [is_sent(name, ending, stream) for name, ending in (("B2", {}), (ACTION, {}), ("B2", failure))]
+        assert sent == [True, False, False]
+
+
+@pytest.mark.parametrize(("setting", "action"), [("flag", "flagged"), ("block", "blocked")])
+def test_a_breach_is_not_exported(start, teacher, setting, action):
+    gateway = start(safety=rules("false", setting))
+    for turn in p.TURNS:
+        teacher.script = lambda _, turn=turn: p.chat_response(turn)
+        gateway.send(p.chat_request(turn))
+    left_out, kept = examples(gateway.workload.snapshot(), ("train", *HELD_OUT), ())
+    assert (left_out, kept["messages"][-1]["content"]) == (f"{action} by a safety rule", p.CLOSING)
