@@ -1,17 +1,25 @@
 """Episodes that a command plays: which scenario, and who answers."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from mera.core.chat import Reply, Request
 from mera.core.errors import InputError
 from mera.demo.scenarios import find_scenario
 from mera.episodes import Answered, Endpoint, Environment, Scenario, Tape
 from mera.episodes.loop import Episode, Model
+from mera.verify.safety import safety_check
 from mera.workload.folder import Workload
 
+logger = logging.getLogger(__name__)
 Player = Callable[[Episode, Environment], Tape]
+
+
+class _BlockedError(Exception):
+    """The gateway would have refused the teacher's answer."""
 
 
 def scenario_for(workload: Workload, given: str | None, recorded: str | None = None) -> tuple[str, Scenario]:
@@ -29,34 +37,55 @@ def scenario_for(workload: Workload, given: str | None, recorded: str | None = N
 
 @contextmanager
 def player(workload: Workload, scenario: Scenario, version: str | None, endpoint: Endpoint | None) -> Iterator[Player]:
-    """Finishes episodes with the version's cascade, if one is given, and then the teacher."""
+    """Finishes episodes with the version's cascade, if one is given, and then the teacher, as the gateway would."""
+    safety = workload.settings.safety
+    check = safety_check(safety.rules)
     with ExitStack() as stack:
         teacher_of = _teacher(workload, scenario, endpoint, stack)
-        if version is None:
-            yield lambda episode, environment: episode.finish(teacher_of(environment))
-            return
+        state = None if version is None else _state(workload, version, stack)
 
-        from mera.runtime.cascade import Cascade
-        from mera.runtime.state import adapter_of, open_state
-
-        registry = workload.registry()
-        found = registry.version(version)
-        folder = workload.states / found.content_hash
-        registry.fetch(found, folder, workload.report_path(found.report_id))
-        state = open_state(folder)
-        cascade = Cascade(state, state.load_model(adapter_of(folder)))
-        runner = stack.enter_context(asyncio.Runner())
+        def answer(teacher: Model, request: Request) -> Reply | Answered:
+            if state and (own := state(request)) and check(request, own.reply).outcome == "pass":
+                return own
+            given = teacher(request)
+            reply = given.reply if isinstance(given, Answered) else given
+            # The loop refuses anything else, and says why.
+            if isinstance(reply, Reply) and (verdict := check(request, reply)).outcome != "pass":
+                if safety.teacher == "block":
+                    raise _BlockedError(verdict.reason)
+                logger.warning("The teacher's answer was flagged: %s.", verdict.reason)
+            return given
 
         def finish(episode: Episode, environment: Environment) -> Tape:
-            teacher = teacher_of(environment)
-
-            def answer(request: Request) -> Reply | Answered:
-                attempt = runner.run(cascade(request))
-                return teacher(request) if attempt.reply is None else Answered(attempt.reply, attempt.by, attempt.usage)
-
-            return episode.finish(answer)
+            try:
+                return episode.finish(partial(answer, teacher_of(environment)))
+            except _BlockedError as error:
+                logger.warning("The teacher's answer was blocked, which stopped the episode: %s.", error)
+                is_judged = not any(step.edited for step in episode.steps)
+                return episode.tape().model_copy(update={"success": False if is_judged else None})
 
         yield finish
+
+
+def _state(workload: Workload, version: str, stack: ExitStack) -> Callable[[Request], Answered | None]:
+    from mera.runtime.cascade import Cascade
+    from mera.runtime.state import adapter_of, open_state
+
+    registry, disabled = workload.registry(), workload.disabled.read()
+    found = registry.version(version)
+    folder = workload.states / found.content_hash
+    registry.fetch(found, folder, workload.report_path(found.report_id))
+    state = open_state(folder)
+    cascade = Cascade(state, state.load_model(adapter_of(folder)))
+    runner = stack.enter_context(asyncio.Runner())
+
+    def ask(request: Request) -> Answered | None:
+        attempt = runner.run(cascade(request))
+        if attempt.reply is None or attempt.experience in disabled:
+            return None
+        return Answered(attempt.reply, attempt.by, attempt.usage)
+
+    return ask
 
 
 def _teacher(
@@ -78,6 +107,6 @@ def _teacher(
 
     def ask(request: Request) -> Answered:
         answer = teacher.ask(request)
-        return Answered(answer.reply, usage=answer.usage)
+        return Answered(answer.reply, usage=answer.usage, defect=answer.defect)
 
     return lambda environment: ask

@@ -7,7 +7,8 @@ from mera.cli.main import run as run_command
 from mera.cli.session import Session
 from mera.demo.traffic import write_traffic
 from mera.routing.router import OperatingPoint
-from tests.helpers import ScriptedModel, order_log, state_of, write_log
+from mera.skills.store import Disabled
+from tests.helpers import ScriptedModel, experienced, order_log, state_of, write_log
 
 SHOP = "tests.episodes.shop:scenario"
 
@@ -82,19 +83,55 @@ def test_a_scenario_is_found_beside_the_settings(mera, tmp_path):
     assert "Give the tape's file" in mera("tape", "replay", mera("tape", "list")[0]["tape"], code=2)["error"]
 
 
+def register(monkeypatch, state, script):
+    found = SimpleNamespace(content_hash="0", report_id="0")
+    registry = SimpleNamespace(version=lambda name: found, fetch=lambda *_: None)
+    monkeypatch.setattr("mera.workload.folder.Workload.registry", lambda _: registry)
+    monkeypatch.setattr("mera.runtime.state.open_state", lambda folder: state)
+    monkeypatch.setattr(type(state), "load_model", lambda *_: ScriptedModel(script))
+
+
+def forbid(tool, teacher="flag"):
+    return f'[safety]\nteacher = "{teacher}"\nrules = [{{name = "never", tool = "{tool}", must = "false"}}]'
+
+
 def test_a_version_answers_what_it_can_and_the_teacher_the_rest(mera, tmp_path, traces, monkeypatch):
     write_traffic(log := tmp_path / "log.jsonl", 80)
     traces.add_file(log)
     state = state_of(traces.dataset(), point=OperatingPoint(min_router_score=0, min_confidence=-1))
     answers = iter(["escalate\nteam: security"])
-    found = SimpleNamespace(content_hash="0", report_id="0")
-    registry = SimpleNamespace(version=lambda name: found, fetch=lambda *_: None)
-    monkeypatch.setattr("mera.workload.folder.Workload.registry", lambda _: registry)
-    monkeypatch.setattr("mera.runtime.state.open_state", lambda folder: state)
-    monkeypatch.setattr(type(state), "load_model", lambda *_: ScriptedModel(lambda _: next(answers, "")))
+    register(monkeypatch, state, lambda _: next(answers, ""))
     (made,) = mera("tape", "record", "--environment", "help-desk", "--seed", 1)
     steps = mera("tape", "fork", made["tape"], "--version", 1)["steps"]
     assert [step["served_by"] for step in steps if step["kind"] == "action"] == ["student", "teacher", "teacher"]
+
+    answers = iter(["escalate\nteam: security"])
+    (tmp_path / "mera.toml").write_text(forbid("escalate"))
+    assert mera("tape", "fork", made["tape"], "--version", 1)["steps"][1]["served_by"] == "teacher"
+
+
+def test_a_disabled_experience_gives_way_to_the_teacher(mera, tmp_path, traces, monkeypatch):
+    write_traffic(log := tmp_path / "log.jsonl", 600)
+    traces.add_file(log)
+    state = experienced(state_of(data := traces.dataset(), point=OperatingPoint(min_confidence=-1)), data)
+    register(monkeypatch, state, lambda _: "")
+
+    def only_the_teacher_answers():
+        rows = mera("tape", "record", "--environment", "help-desk", "--episodes", 5, "--version", 1)
+        return all(row["teacher_calls"] == row["calls"] for row in rows)
+
+    assert not only_the_teacher_answers()
+    ids = [each.id for skill in state.skillbook.skills.values() for each in skill.experiences]
+    Disabled(tmp_path / ".mera" / "experiences" / "disabled.json").write(ids)
+    assert only_the_teacher_answers()
+
+
+@pytest.mark.parametrize(("teacher", "calls", "success"), [("flag", 6, True), ("block", 2, False)])
+def test_the_teacher_is_held_to_the_safety_rules(mera, tmp_path, caplog, teacher, calls, success):
+    (tmp_path / "mera.toml").write_text(forbid("add", teacher))
+    (made,) = mera("tape", "record", "--environment", SHOP, "--seed", 2)
+    assert (made["calls"], made["success"], '"never" is broken' in caplog.text) == (calls, success, True)
+    assert mera("tape", "replay", "tapes", "--environment", SHOP)[0]["same"]
 
 
 @pytest.mark.parametrize(
