@@ -45,19 +45,26 @@ def mining_figures(log: Path, folder: Path) -> Json:
     workload = Workload.open(folder)
     data, verifiers = workload.dataset(workload.snapshot()), Verifiers()
     train, calibrate = (verifiers.verify_recorded(data.splits[split]) for split in ("train", "calibrate"))
-    mined = mine(train, calibrate, data, ExperienceSettings(), workload.settings.gate.max_quality_drop).experiences
-    held_out, right = [slice for split in HELD_OUT[1:] for slice in data.splits[split]], []
-    for slice in held_out:
-        situation = Situation.of(slice.request)
-        if situation and (found := replay(mined.get(slice.signature, ()), situation)):
-            right.append(grade_reply(agreement, slice.request, found[1], slice.output).outcome == "pass")
+    held_out = [slice for split in HELD_OUT[1:] for slice in data.splits[split]]
+
+    def reached(settings: ExperienceSettings, margin: float) -> Json:
+        mined, right = mine(train, calibrate, data, settings, margin).experiences, []
+        for slice in held_out:
+            situation = Situation.of(slice.request)
+            if situation and (found := replay(mined.get(slice.signature, ()), situation)):
+                right.append(grade_reply(agreement, slice.request, found[1], slice.output).outcome == "pass")
+        return {
+            "zava_experiences": [str(experience) for some in mined.values() for experience in some],
+            "zava_share": len(right) / len(held_out),
+            "zava_precision": sum(right) / len(right) if right else None,
+        }
+
     return {
         "zava_train_tapes": len({slice.tape_id for slice, _ in train}),
-        "zava_experiences": [str(experience) for some in mined.values() for experience in some],
         "zava_held_out_tapes": len({slice.tape_id for slice in held_out}),
         "zava_held_out_calls": len(held_out),
-        "zava_share": len(right) / len(held_out),
-        "zava_precision": sum(right) / len(right) if right else None,
+        **reached(ExperienceSettings(), workload.settings.gate.max_quality_drop),
+        "at_the_loosest_settings": reached(ExperienceSettings(min_tapes=3, min_precision=0.51), 1),
     }
 
 
