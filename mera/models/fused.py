@@ -79,7 +79,7 @@ class _Layer:
         _, out, widen, narrow = self.projections
         hidden = out(attended).add_(hidden)
         if (both := widen(hidden)).requires_grad:
-            return narrow(_Gated.apply(both)).add_(hidden)
+            return narrow(_Gated.apply(both)).add_(hidden)  # type: ignore[no-untyped-call]
         gate, up = both.chunk(2, -1)
         return narrow(silu(gate).mul_(up)).add_(hidden)
 

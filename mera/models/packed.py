@@ -34,7 +34,7 @@ class Packed:
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled() and (self._weights or inputs.requires_grad):
-            outputs: torch.Tensor = _Differentiated.apply(self, inputs, *self._weights)
+            outputs: torch.Tensor = _Differentiated.apply(self, inputs, *self._weights)  # type: ignore[no-untyped-call]
             return outputs
         return self.forward(inputs)[0]
 

@@ -41,7 +41,7 @@ def score_rows(
     for row, logits in answer_logits(model, examples, trees, max_nodes):
         targets = torch.tensor([token for example in row for token in example.answer], device=logits.device)
         lengths = [len(example.answer) for example in row]
-        each, best = _CrossEntropy.apply(logits.float(), targets)
+        each, best = _CrossEntropy.apply(logits.float(), targets)  # type: ignore[no-untyped-call]
         losses, hits = each.split(lengths), (best == targets).cpu().split(lengths)
         yield Scored(row, torch.stack([loss.sum() for loss in losses]), [bool(hit.all()) for hit in hits])
 
