@@ -39,6 +39,7 @@ def _judge(course: Course, slept: Slept | None) -> Judged:
             replace(plan.grading, second_answers=again.passed),
             workload.replays,
             plan.arena,
+            plan.disabled,
         )
         judgement, programs = with_programs(plan, slept, judgement, candidate) if slept else (judgement, None)
     content_hash = save_state(judgement.state, course.folder(best.trained.adapter), workload.states).name
