@@ -56,7 +56,8 @@ def one_seed(seed: int, train: int, held_out: int) -> tuple[dict[str, list[Tape]
     seeds = range(first + _SEED_STRIDE // 2, first + _SEED_STRIDE // 2 + held_out)
     played = {name: play(scenario, seeds) for name, scenario in arms.items()}
     known = set(map(_mission, tapes))
-    facts["new_mission_share"] = fmean(_mission(tape) not in known for tape in played["induced"])
+    # Exact strings: a new one combines objects and clauses anew, in the grammar that training had.
+    facts["new_combination_share"] = fmean(_mission(tape) not in known for tape in played["induced"])
     return played, facts | {"programs": [p.name for p in library.programs if p.author != "supplied"]}
 
 

@@ -28,10 +28,11 @@ def _judge(course: Course, slept: Slept | None) -> Judged:
     again = second_answers(plan.look.slices, plan.teacher, plan.verifiers.check(), plan.grading.grade)
     with students(workload) as load:
         candidate = load(best.trained.state, course.folder(best.trained.adapter))
+        champion = Contender.stored(workload.states / live.content_hash, load) if live else None
         judgement = judge(
             candidate,
             best.calibration.routing,
-            Contender.stored(workload.states / live.content_hash, load) if live else None,
+            champion,
             plan.look,
             plan.data.splits["report"],
             course.settings.gate,
@@ -41,7 +42,7 @@ def _judge(course: Course, slept: Slept | None) -> Judged:
             plan.arena,
             plan.disabled,
         )
-        judgement, programs = with_programs(plan, slept, judgement, candidate) if slept else (judgement, None)
+        judgement, programs = with_programs(plan, slept, judgement, candidate, champion) if slept else (judgement, None)
     content_hash = save_state(judgement.state, course.folder(best.trained.adapter), workload.states).name
     workload.lineage.record(content_hash, plan.data, plan.look)
     parent = live.version if live else None

@@ -22,15 +22,20 @@ if TYPE_CHECKING:
 @click.option("--version", metavar="VERSION", default="champion", help="A number or an alias. The default is champion.")
 def library(session: Session, file: Path, version: str) -> None:
     """Write a version's library of programs to a file, for your agent's Library.load."""
+    from mera.gate.programs import note_on_rules
+
     with session.workload() as workload:
         number, state, report = workload.open_version(version)
+        rules = workload.settings.safety.rules
     if (found := state.skillbook.library) is None:
         why = report.programs.reason if report.programs else "Set programs.inducer, and run a cycle."
         raise InputError(f"Version {number} has no library. {why}")
     found.save(file)
     behind = f"version {number} serving" if report.verdict == "admitted" else "the teacher answering every call"
     text = f"Wrote the library {found.version} to {file}. The gate judged it with {behind}."
-    session.show({"version": number, "library": found.version, "path": str(file)}, text)
+    if note := note_on_rules(found, rules, "It"):
+        text += f"\n{textwrap.fill(note, WIDTH)}"
+    session.show({"version": number, "library": found.version, "path": str(file), "note": note or None}, text)
 
 
 def library_shown(found: "Library | None") -> tuple[Json, list[str]]:

@@ -154,14 +154,14 @@ class Episode:
     ) -> Generator[Request, Answered, str | None]:
         if fault := fault_in(call, request):
             return dumps({"error": fault})
-        if sub := next((sub for sub in agent.sub_agents if sub.name == call.name), None):
-            return (yield from self._work(sub, f"{place[0]}/{sub.name}", (call.parsed or {})["task"], delegated=True))
         if programs and call.name in programs:
             seen = next(s for s in reversed(self.steps) if s.kind == "observation" and (s.tool or "") not in programs)
             shown = programs.call(id, call, seen.text, partial(self._act_for_program, place))
             return None if self._ended else shown
-        if programs and (refusal := programs.refusal(call)):
+        if programs and (refusal := programs.refusal(call, agent.offered)):
             return dumps({"error": f"refused: {refusal}"})
+        if sub := next((sub for sub in agent.sub_agents if sub.name == call.name), None):
+            return (yield from self._work(sub, f"{place[0]}/{sub.name}", (call.parsed or {})["task"], delegated=True))
         return self._act(call)
 
     def _act_for_program(self, place: _Place, action: ToolCall, stack: tuple[str, ...]) -> str:

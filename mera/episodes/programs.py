@@ -45,7 +45,7 @@ class Programs:
 
         def checked(tool: str, arguments: Json, stack: list[str]) -> str:
             action = ToolCall(tool, dumps(arguments))
-            if refusal := self._refusal(action, self._library.guards is not None):
+            if refusal := self._refusal(action, self._tools, self._library.guards is not None):
                 raise StoppedError(f"its action {tool[:64]} was refused: {refusal}")
             # The sandbox's own account, so only its start is certain.
             inner = [name for name in stack[1:] if name in self._names][:_DEEPEST]
@@ -56,12 +56,13 @@ class Programs:
         names, source = Request({"tools": self._tools}).tools, f"{self._library.source}\n\n\n{code}"
         return perform(source, entry, arguments, names, seen, checked, self._library.limits)
 
-    def refusal(self, call: ToolCall) -> str | None:
+    def refusal(self, call: ToolCall, offered: Sequence[Json]) -> str | None:
         """Of the actor's own action. Once a program has acted, the gateway no longer sees all that a rule counts."""
-        return self._refusal(call, False) if any(self._taken.values()) else None
+        tools = [tool for tool in offered if tool["function"]["name"] not in self._names]  # Sub-agents too.
+        return self._refusal(call, tools, False) if any(self._taken.values()) else None
 
-    def _refusal(self, action: ToolCall, is_guarded: bool) -> str | None:
-        request, reply = Request({"messages": [*self._unfolded()], "tools": self._tools}), Reply(tool_calls=(action,))
+    def _refusal(self, action: ToolCall, tools: list[Json], is_guarded: bool) -> str | None:
+        request, reply = Request({"messages": [*self._unfolded()], "tools": tools}), Reply(tool_calls=(action,))
         verdict = self._check(request, reply)
         if verdict.outcome == "pass" and is_guarded:
             verdict = check_guards(self._library.guards or {}, request, reply)

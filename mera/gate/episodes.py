@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mera.core import progress
 from mera.core.chat import Request
@@ -11,11 +11,12 @@ from mera.core.slices import Usage
 from mera.core.stored import Record
 from mera.core.values import digest, dumps
 from mera.core.verdict import Check
-from mera.episodes import Answered, Environment, Scenario, run_async
+from mera.episodes import Agent, Answered, Environment, Library, Scenario, run_async
 from mera.episodes.settings import EpisodeSettings
 from mera.gate.bounds import Drop
 from mera.gate.cost import Prices
 from mera.runtime.cascade import Answerer
+from mera.verify.plugins import pin_plugin
 
 TeacherIn = Callable[[Environment], Callable[[Request], Awaitable[Answered]]]
 _AT_ONCE = 64
@@ -35,6 +36,14 @@ class Played:
     by_student: int = 0
     by_skill: int = 0
     dollars: float = 0
+    called: frozenset[str] = frozenset()
+    """The tools and programs that the actor called, and the programs that were running at an action."""
+
+
+def repinned(library: Library) -> Library:
+    """With its checks as they are now. An agent's library was pinned before any later edit of them."""
+    checks = tuple(pin_plugin(check.name, ("request", "reply")) for check in library.checks)
+    return library.model_copy(update={"checks": checks})
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,9 @@ class Arena:
 
     def play(self, state: Answerer | None, seeds: Sequence[int], stage: str) -> list[Played]:
         """With the teacher behind the state, or alone. Raises TeacherError where that gives no answer."""
+        agent = self.scenario.agent
+        if agent.library:
+            agent = replace(agent, library=repinned(agent.library))
 
         async def play_all() -> list[Played]:
             turns, finished = asyncio.Semaphore(_AT_ONCE), 0
@@ -60,7 +72,7 @@ class Arena:
             async def one(seed: int) -> Played:
                 nonlocal finished
                 async with turns:
-                    played = await self._episode(state, seed)
+                    played = await self._episode(agent, state, seed)
                 finished += 1
                 progress.report(stage, finished / len(seeds), f"{finished:,} episodes")
                 return played
@@ -75,7 +87,7 @@ class Arena:
         except Exception as error:  # The environment is the user's code.
             raise MeraError(f"An episode broke off: {type(error).__name__}: {brief(error)}.") from error
 
-    async def _episode(self, state: Answerer | None, seed: int) -> Played:
+    async def _episode(self, agent: Agent, state: Answerer | None, seed: int) -> Played:
         environment, played = self.scenario.environment(), Played(seed)
         teacher = self.teacher(environment)
 
@@ -96,12 +108,11 @@ class Arena:
             return answer
 
         try:
-            tape = await run_async(
-                self.scenario.agent, environment, model, seed=seed, max_calls=self.settings.max_calls
-            )
+            tape = await run_async(agent, environment, model, seed=seed, max_calls=self.settings.max_calls)
         except _BlockedError:
             return played
         played.success = bool(tape.success)
+        played.called = frozenset(name for step in tape.steps if step.tool for name in (step.tool, *step.stack))
         return played
 
 

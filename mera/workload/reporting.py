@@ -12,7 +12,7 @@ from mera.gate.cost import cost_ratio_1_to_10
 from mera.gate.cycles import TrialFacts
 from mera.gate.economics import Upkeep, break_even
 from mera.gate.looks import alpha_of
-from mera.gate.programs import ProgramEvidence
+from mera.gate.programs import ProgramEvidence, note_on_rules
 from mera.gate.replay import Outcome
 from mera.gate.report import GateEvidence, Report, TeacherFacts, notes_on, score, with_second_answers
 from mera.models.answers import write_answer
@@ -43,12 +43,14 @@ def build_report(course: Course, judged: Judged, trials: Sequence[TrialFacts], n
     if plan.teacher:
         teacher = TeacherFacts(replay=course.taught.facts, spend=plan.teacher.spend, asked_again=asked)
     unreached = sum(outcome.unreached for outcome in outcomes.values())
+    library = plan.arena.scenario.agent.library if plan.arena else None
     notes = (
         *notes_on(scores, plan.data, best.trained.facts, teacher),
         f"The judge could not be asked about {unreached:,} answers, which count as wrong." if unreached else "",
         judged.again.note or again.note,
         arms_note,
         *_experience_notes(course),
+        note_on_rules(library, plan.verifiers.rules, "The agent's library"),
         plan.priced.note,
         *plan.verifiers.notes(),
         *notes,

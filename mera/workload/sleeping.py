@@ -1,7 +1,7 @@
 """A cycle's sleep stage: an inducer edits the champion's library, from the train split alone."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from mera.core import progress
@@ -10,10 +10,11 @@ from mera.core.errors import BrokenStateError, InputError
 from mera.episodes import Agent
 from mera.episodes.rehearsing import ScenarioRehearsal
 from mera.gate.candidate import Contender, Judgement
+from mera.gate.episodes import repinned
 from mera.gate.looks import alpha_of
 from mera.gate.programs import ProgramEvidence, Slept, judge_programs
 from mera.gate.remembering import Remembering
-from mera.runtime.cascade import Cascade
+from mera.runtime.cascade import Answerer, Attempt, Cascade
 from mera.runtime.state import open_state
 from mera.skills.guards import ToolGuard, learn_guards
 from mera.skills.programs.demonstrations import Demonstration
@@ -23,7 +24,7 @@ from mera.skills.programs.template_inducer import induce_from_templates
 from mera.skills.programs.workshop import Inducer, Workshop
 from mera.traces.dataset import commonest_teacher
 from mera.traces.sql import connect
-from mera.verify.performing import require_performer
+from mera.verify.performing import ProgramLimits, require_performer
 from mera.workload.plan import Plan
 from mera.workload.teachers import tariff_for
 
@@ -41,35 +42,60 @@ def sleep(plan: Plan) -> Slept:
             f"programs.inducer is {settings.inducer!r}, and programs can be judged only on whole episodes. Set "
             "episodes.environment, or turn it off."
         )
-    require_performer(settings.limits)
-    inducer, scenario = _inducer(plan), plan.arena.scenario
+    scenario = plan.arena.scenario
+    agents = scenario.agent.library
+    own = _bound(agents or Library(), plan)
+    require_performer(own.limits)
+    inducer = _inducer(plan)
     progress.report(_STAGE, 0)
     train = _demonstrations(plan, scenario.agent)
-    start = _starting_library(plan, scenario.agent, train)
-    workshop = Workshop(start, train, ScenarioRehearsal(scenario), settings)
+    start = _starting_library(plan, own, train, learns_guards=agents is None)
+    workshop = Workshop(start, train, ScenarioRehearsal(scenario), settings, plan.data.redacted)
     inducer(workshop)
-    distinct = {library.version: library for library in (start, workshop.library)}.values()
+    # The agent's own is judged too, so that a new rule reaches it even where every new program is refused.
+    distinct = {library.version: library for library in (own, start, workshop.library) if library.programs}
     induced = sum(program.author != "supplied" for program in workshop.library.programs)
     progress.report(_STAGE, 1, f"{induced:,} programs, from {len(train):,} tapes")
     return Slept(
-        libraries=tuple(one for one in distinct if any(program.author != "supplied" for program in one.programs)),
+        libraries=tuple(one for version, one in distinct.items() if agents is None or version != agents.version),
+        inherited=(own.version, start.version),
         dollars=workshop.dollars + (time.monotonic() - started) / 3600 * plan.priced.prices.training_per_hour,
         notes=tuple(workshop.notes),
     )
 
 
 def with_programs(
-    plan: Plan, slept: Slept, judgement: Judgement, candidate: Contender
+    plan: Plan, slept: Slept, judgement: Judgement, candidate: Contender, champion: Contender | None
 ) -> tuple[Judgement, ProgramEvidence]:
     """The state gains a library that passes. Its own verdict stays as it is, and one not admitted answers nothing."""
     assert plan.arena
     state, gate, look = judgement.state, plan.workload.settings.gate, plan.look
-    serves = judgement.decision.verdict == "admitted" and slept.libraries
-    cascade = Cascade(state, Remembering(candidate.load())) if serves else None
+
+    def load_state() -> Answerer | None:
+        return Cascade(state, Remembering(candidate.load())) if judgement.decision.verdict == "admitted" else None
+
     name, alpha = [look.number, [slice.id for slice in look.slices]], alpha_of(look.number, gate.budget)
-    library, evidence = judge_programs(slept, cascade, plan.arena, name, alpha, gate)
-    state = state.model_copy(update={"skillbook": state.skillbook.model_copy(update={"library": library})})
-    return judgement.model_copy(update={"state": state}), evidence
+    library, evidence = judge_programs(
+        slept, load_state, lambda: _as_served(champion, plan.disabled), plan.arena, name, alpha, gate
+    )
+    judged = state.model_copy(update={"skillbook": state.skillbook.model_copy(update={"library": library})})
+    return judgement.model_copy(update={"state": judged}), evidence
+
+
+def _as_served(champion: Contender | None, disabled: Collection[str]) -> Answerer | None:
+    """The gateway gives the teacher the calls of a champion that can't be loaded, and of a disabled experience."""
+    if champion is None:
+        return None
+    try:
+        cascade = Cascade(champion.state, Remembering(champion.load()))
+    except BrokenStateError:
+        return None
+
+    async def answer(request: Request, /) -> Attempt:
+        attempt = await cascade(request)
+        return Attempt("skill", reason="disabled") if attempt.experience in disabled else attempt
+
+    return answer
 
 
 def _inducer(plan: Plan) -> Inducer:
@@ -86,6 +112,8 @@ def _inducer(plan: Plan) -> Inducer:
         lambda request: teacher.ask(Request({"model": model} | request.body)),
         (lambda usage: 0.0) if settings.local_model else tariff_for(plan.workload).of(model),
         settings.max_answer_tokens,
+        lambda: teacher.spend.dollars + teacher.spend.cached_dollars,
+        settings.retries,
     )
 
 
@@ -98,17 +126,26 @@ def _demonstrations(plan: Plan, agent: Agent) -> list[Demonstration]:
     return [Demonstration(id, s.request, s.output, id not in failed, seeds[id]) for id, s in last.items()]
 
 
-def _starting_library(plan: Plan, agent: Agent, train: Sequence[Demonstration]) -> Library:
-    """The agent's own programs and the champion's induced ones, bound by the agent's rules and the workload's."""
-    supplied, inherited = agent.library or Library(), _champions_library(plan)
-    induced = [p for p in inherited.programs if p.author != "supplied" and p.name not in supplied.named]
+def _bound(library: Library, plan: Plan) -> Library:
+    """Under the workload's rules and checks, which replace its own of the same names, and the limits that are set."""
+    settings, rules = plan.workload.settings.programs, plan.verifiers.rules
+    limits = {name: getattr(settings, name) for name in ProgramLimits.model_fields if name in settings.model_fields_set}
+    replaced = {rule.name for rule in rules}
+    checks = {check.name: check for check in (*repinned(library).checks, *plan.verifiers.checks)}
     return Library(
-        programs=(*supplied.programs, *induced),
-        limits=plan.workload.settings.programs.limits,
-        rules=tuple(dict.fromkeys([*supplied.rules, *plan.verifiers.rules])),
-        checks=tuple(dict.fromkeys([*supplied.checks, *plan.verifiers.checks])),
-        guards=supplied.guards if agent.library else _guards(plan, train, inherited),
+        programs=library.programs,
+        limits=library.limits.model_copy(update=limits),
+        rules=(*(rule for rule in library.rules if rule.name not in replaced), *rules),
+        checks=tuple(checks.values()),
+        guards=library.guards,
     )
+
+
+def _starting_library(plan: Plan, own: Library, train: Sequence[Demonstration], learns_guards: bool) -> Library:
+    """The agent's own programs and the champion's induced ones."""
+    inherited = _champions_library(plan)
+    start = own.edited(p for p in inherited.programs if p.author != "supplied" and p.name not in own.named)
+    return start.model_copy(update={"guards": _guards(plan, train, inherited)}) if learns_guards else start
 
 
 def _champions_library(plan: Plan) -> Library:

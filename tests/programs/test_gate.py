@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -11,8 +12,11 @@ from mera.episodes import Library, Tape
 from mera.episodes.settings import EpisodeSettings
 from mera.gate.cost import Prices
 from mera.gate.decide import GateSettings
-from mera.gate.programs import Slept, judge_programs
+from mera.gate.episodes import repinned
+from mera.gate.programs import Slept, judge_programs, note_on_rules
 from mera.runtime.cascade import Attempt
+from mera.skills.programs.library import programs_in
+from mera.verify.plugins import Plugin
 from mera.workload.arenas import arena_for
 from mera.workload.settings import Settings
 from tests.episodes.shop import calling
@@ -20,7 +24,6 @@ from tests.gate.test_episodes import LENGTH
 from tests.helpers import mera, mera_json, write_log
 from tests.programs.nursery import AGENT, play
 
-pytestmark = pytest.mark.slow
 SOURCE = '''
 def unlock(code: int):
     """Enter every code."""
@@ -63,13 +66,28 @@ def scenario():
     return replace(lock(), teacher=teacher)
 
 
-def judged(*libraries, state=None, count=12):
+def judged(*libraries, state=None, champion=None, agents=None, inherited=(), count=12, drop=0.3):
     name = "tests.programs.test_gate:scenario"
-    episodes = EpisodeSettings(environment=name, count=count, report_count=2, max_success_drop=0.3)
+    episodes = EpisodeSettings(environment=name, count=count, report_count=2, max_success_drop=drop)
     arena = arena_for(Settings(episodes=episodes), None, Prices(), None)
-    return judge_programs(Slept(libraries=libraries, dollars=1), state, arena, 1, 0.05, GateSettings())
+    arena = replace(arena, scenario=replace(arena.scenario, agent=replace(arena.scenario.agent, library=agents)))
+    slept = Slept(libraries=libraries, inherited=tuple(library.version for library in inherited), dollars=1)
+    return judge_programs(slept, lambda: state, lambda: champion, arena, 1, 0.05, GateSettings())
 
 
+judged_briefly = partial(judged, count=3, drop=0.8)
+
+
+def ruled(library, must):
+    rule = {"name": "codes", "tool": "enter", "must": must}
+    return library.model_copy(update={"rules": Library.of("", rules=[rule]).rules})
+
+
+def anything(request, reply):
+    return True
+
+
+@pytest.mark.slow
 def test_a_library_is_kept_only_if_success_holds_and_cost_falls():
     library, evidence = judged(GOOD, BAD)
     assert (library, [test.verdict for test in evidence.tests]) == (GOOD, ["admitted", "rejected"])
@@ -81,6 +99,7 @@ def test_a_library_is_kept_only_if_success_holds_and_cost_falls():
     assert "100.0% succeed in 1.0 calls each" in programs_text(evidence)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("libraries", "count", "verdict", "reason"),
     [
@@ -94,16 +113,56 @@ def test_a_library_that_proves_nothing_is_left_out(libraries, count, verdict, re
     assert (library, evidence.verdict, reason in evidence.reason) == (None, verdict, True)
 
 
-def test_a_library_that_takes_calls_from_a_cheaper_state_is_left_out():
+@pytest.mark.parametrize("whose", ["state", "champion"])
+def test_a_library_that_takes_calls_from_a_cheaper_state_is_left_out(whose):
     async def state(request):
         if "unlock" in request.tools:
             return Attempt("student", reason="unknown signature")
         return Attempt("skill", calling("enter", code=int(request.messages[-1]["content"].split()[1])))
 
-    library, evidence = judged(GOOD, state=state)
+    library, evidence = judged_briefly(GOOD, **{whose: state})
     assert (library, evidence.verdict, evidence.tests[0].scores.success) == (None, "rejected", 1)
 
 
+def test_the_agents_library_under_a_new_rule_need_only_hold_success():
+    safer = ruled(GOOD, "args.code >= 0")
+    library, evidence = judged_briefly(safer, agents=GOOD, inherited=[safer])
+    assert (library, "need save nothing" in evidence.reason, evidence.break_even_episodes) == (safer, True, None)
+    assert "outside the" in judged_briefly(ruled(GOOD, "args.code < 0"), agents=GOOD)[1].reason
+    for other in (GOOD, safer.edited(UNUSED.programs)):
+        assert "misses gate.min_saving" in judged_briefly(other, agents=GOOD)[1].reason
+
+
+def test_a_note_names_the_rules_that_a_library_lacks():
+    safer = ruled(GOOD, "args.code >= 0")
+    assert all('"codes"' in note_on_rules(old, safer.rules, "It") for old in (GOOD, ruled(GOOD, "args.code > 0")))
+    assert [note_on_rules(library, safer.rules, "It") for library in (safer, None)] == ["", ""]
+
+
+def test_an_agent_whose_check_was_edited_is_played_and_gets_a_library_with_the_new_one():
+    stale = GOOD.model_copy(update={"checks": (Plugin(name="tests.programs.test_gate:anything", source_hash="old"),)})
+    library, _ = judged_briefly(repinned(stale), agents=stale)
+    assert library.checks[0].load()(None, None).outcome == "pass"
+
+
+def test_an_induced_program_that_no_episode_called_is_not_admitted():
+    source = SOURCE.format(length=LENGTH, slip=0).replace("unlock", "each")
+    nested = Library(programs=programs_in(f"{source}\ndef unlock(code: int):\n    'Open it.'\n    each(code)", "model"))
+    assert judged_briefly(nested)[0] == nested
+    library, evidence = judged_briefly(nested.edited(programs_in(UNUSED.source, "model")))
+    assert (library, "No episode called idle, so" in evidence.reason) == (None, True)
+
+
+def test_the_inducer_is_not_credited_with_what_the_inherited_library_saves():
+    wordy = Library.of(GOOD.source.replace("Enter every code.", "Enter every code. " * 20))
+    library, evidence = judged_briefly(wordy, GOOD, inherited=[wordy])
+    before, after = (test.scores.cost_per_completed_task for test in evidence.tests)
+    assert (library, evidence.break_even_episodes) == (GOOD, pytest.approx(1 / (before - after), abs=1))
+    library, evidence = judged_briefly(GOOD, wordy, inherited=[GOOD])
+    assert (library, evidence.break_even_episodes) == (GOOD, None)
+
+
+@pytest.mark.slow
 def test_a_cycle_induces_and_judges_a_library_that_an_agent_can_then_use(tiny, tmp_path):
     (tmp_path / "mera.toml").write_text(SETTINGS.format(model=tiny("llama")))
     log = write_log(tmp_path / "log.jsonl", [record for tape in play(range(160)) for record in tape.log_records()])

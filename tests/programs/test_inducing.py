@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from mera.core.chat import Request
 from mera.core.slices import Usage
 from mera.episodes import Library, Reply, run
 from mera.episodes.rehearsing import ScenarioRehearsal
@@ -25,8 +26,8 @@ TRAIN = demonstrations(play(range(120)))
 TRIM = 'def trim(plant: str):\n    """Prune it."""\n    prune(bed=locate(plant=plant)["place"]["bed"], style="light")\n'
 
 
-def workshop(library=None, train=TRAIN, **settings):
-    return Workshop(library or Library(), train, ScenarioRehearsal(scenario()), ProgramSettings(**settings))
+def workshop(library=None, train=TRAIN, redacted=(), **settings):
+    return Workshop(library or Library(), train, ScenarioRehearsal(scenario()), ProgramSettings(**settings), redacted)
 
 
 @pytest.fixture(scope="module")
@@ -100,8 +101,35 @@ def test_an_edit_that_breaks_what_worked_is_refused(induced):
     assert (shop.propose(harmless), "ml + 0" in shop.library.source) == (None, True)
 
 
-def modelled(shop, *replies):
-    """Each call costs a cent. Gives what the model was told after each reply."""
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        ("locate(plant='kim@example.com')", "email"),
+        ("locate(plant='kim@' 'example.com')", "email"),
+        ("locate(password='xkcdhorse')", "secret"),
+        ("locate(plant=4111111111111111)", "card"),
+    ],
+)
+def test_a_program_that_holds_a_stand_in_is_refused(body, kind):
+    programs = programs_in(f"def _job():\n    {body}", "model")
+    assert f"_job holds a redacted kind of value ({kind})" in workshop(redacted=(kind,)).propose(programs)
+    assert workshop(redacted=("phone",)).propose(programs) is None
+
+
+def test_templates_leave_out_only_what_needs_a_stand_in():
+    def mailing(one):
+        body = json.loads(json.dumps(one.last_request.body).replace("light", "kim@example.com"))
+        return replace(one, last_request=Request(body))
+
+    train = [mailing(one) for one in TRAIN]
+    induce_from_templates(shop := workshop(train=train))
+    assert "kim@example.com" in shop.library.source
+    induce_from_templates(shop := workshop(train=train, redacted=("email",)))
+    assert (set(shop.library.named), shop.notes) == ({"carry_out", "locate_then_water", "_plan"}, [])
+
+
+def modelled(shop, *replies, retries=0):
+    """Each try costs a cent, and only the last may be answered. Gives what the model was told after each reply."""
     script, requests = saying(*replies), []
 
     def ask(request):
@@ -110,7 +138,7 @@ def modelled(shop, *replies):
             raise reply
         return Answer(reply, Usage(1, 1))
 
-    ModelInducer(ask, lambda usage: 0.01, 100)(shop)
+    ModelInducer(ask, lambda usage: 0.01, 100, lambda: 0.01 * (1 + retries) * len(requests), retries)(shop)
     assert all(list(request.tools) == ["sql", "python"] for request in requests)
     return [request.messages[-1]["content"] for request in requests[1:]]
 
@@ -162,9 +190,16 @@ def test_the_model_inducers_tools_reach_only_the_train_tapes(tmp_path):
     [
         ({"max_dollars": 0.025}, None, "programs.max_dollars"),
         ({"max_turns": 2}, None, "programs.max_turns"),
-        ({}, SpendingCapError("Raise teacher.max_dollars."), "teacher.max_dollars"),
     ],
 )
 def test_the_model_inducer_stops_at_a_cap_and_keeps_its_edits(settings, third, note):
     modelled(shop := workshop(**settings), f"```python\n{TRIM}```", calling("sql", query="SELECT 1"), third)
     assert (list(shop.library.named), shop.dollars, note in shop.notes[0]) == (["trim"], 0.02, True)
+
+
+def test_the_model_inducer_pays_for_retries_and_failures_and_reserves_for_them():
+    modelled(shop := workshop(max_dollars=0.05), f"```python\n{TRIM}```", "Done.", retries=2)
+    assert (shop.dollars, "programs.max_dollars" in shop.notes[0]) == (pytest.approx(0.03), True)
+    modelled(shop := workshop(), f"```python\n{TRIM}```", SpendingCapError("Raise teacher.max_dollars."), retries=2)
+    assert (list(shop.library.named), shop.dollars) == (["trim"], pytest.approx(0.06))
+    assert "teacher.max_dollars" in shop.notes[0]

@@ -12,7 +12,7 @@ from mera.episodes import Agent, Answered, Library, ReplayError, Tape, fork, rep
 from mera.skills.guards import ToolGuard
 from mera.verify.plugins import pin_plugin
 from mera.verify.sandbox import SandboxError
-from tests.episodes.shop import CLERK, Till, calling, saying
+from tests.episodes.shop import CLERK, LEAD, Till, calling, saying
 
 SOURCE = '''
 def add_up(total: int, step: int = 1):
@@ -115,6 +115,16 @@ def test_a_rule_counts_the_actions_of_programs_and_of_the_actor_together():
     assert ('"at most 5" is broken' in told["error"], told["latest"]) == (True, ['add {"n":2}'] * 2)
     assert "refused" in tape.calls[2].request.messages[-1]["content"]
     assert till.total == 5
+
+
+def test_once_a_program_has_acted_a_rule_binds_a_call_to_a_sub_agent():
+    rule = {"name": "look once", "tool": "clerk", "must": 'count("total") < 2'}
+    library = Library.of('def look():\n    """Read it."""\n    total()', rules=[rule])
+    agent, look, ask = replace(LEAD, nodes=CLERK.nodes, library=library), calling("look"), calling("clerk", task="Add.")
+    tape = run(agent, Till(), saying(look, ask, calling("add", n=1), "Added.", look, ask, "done"))
+    allowed, refused = (step.text for step in tape.steps if step.kind == "observation" and step.tool == "clerk")
+    assert (allowed, "look once" in refused and "is broken" in refused, tape.success) == ("Added.", True, True)
+    replay(tape, agent)
 
 
 def test_guards_and_the_users_checks_bind_each_action():

@@ -1,20 +1,29 @@
 """The sleep stage on a real lake, with the model inducer behind a scripted teacher."""
 
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from mera.core.errors import InputError
+from mera.episodes import Library
 from mera.gate.programs import Slept
+from mera.skills.programs.settings import ProgramSettings
+from mera.verify.performing import ProgramLimits
+from mera.verify.plugins import Plugin
+from mera.verify.safety import SafetyRule
+from mera.verify.settings import VerifySettings
+from mera.verify.verifiers import Verifiers
+from mera.workload import sleeping
 from mera.workload.folder import Workload
 from mera.workload.plan import Plan
 from mera.workload.sleeping import sleep
 from tests.episodes.shop import calling
 from tests.helpers import write_log
-from tests.programs.nursery import play
+from tests.programs.nursery import AGENT, play, scenario
 from tests.teaching.rig import bodies, environment, in_turn
 
-pytestmark = pytest.mark.slow
 SETTINGS = """
 [student]
 model = '{model}'
@@ -25,6 +34,41 @@ inducer = "model"
 """
 
 
+def anything(request, reply):
+    return True
+
+
+def test_the_agents_library_takes_the_workloads_rules_and_checks_and_only_the_limits_that_are_set(monkeypatch):
+    monkeypatch.setattr(sleeping, "_demonstrations", lambda plan, agent: [])
+    monkeypatch.setattr(sleeping, "_champions_library", lambda plan: Library())
+    own, old, new = (
+        SafetyRule(name=name, tool="water", must=f"args.ml < {most}")
+        for name, most in [("own", 900), ("flood", 500), ("flood", 700)]
+    )
+    check = "tests.programs.test_sleeping:anything"
+    verifiers = Verifiers.pin(VerifySettings(checks=(check,)), rules=[new])
+
+    def offered(library):
+        plan = SimpleNamespace(
+            workload=SimpleNamespace(
+                settings=SimpleNamespace(programs=ProgramSettings(inducer="templates", seconds=2))
+            ),
+            arena=SimpleNamespace(scenario=replace(scenario(), agent=replace(AGENT, library=library))),
+            verifiers=verifiers,
+            data=SimpleNamespace(redacted=()),
+            priced=SimpleNamespace(prices=SimpleNamespace(training_per_hour=1)),
+        )
+        return sleep(plan)
+
+    bounds = {"rules": (old, own), "checks": (Plugin(name=check, source_hash="old"),)}
+    slept = offered(Library.of("def idle(): 'Wait.'", limits={"max_actions": 5}).model_copy(update=bounds))
+    (library,) = slept.libraries
+    assert (library.rules, library.checks, library.version in slept.inherited) == ((own, new), verifiers.checks, True)
+    assert library.limits == ProgramLimits(max_actions=5, seconds=2)
+    assert offered(library).libraries == ()
+
+
+@pytest.mark.slow
 def test_the_model_sees_only_the_train_split_and_its_cost_is_charged(tiny, teacher, tmp_path, monkeypatch):
     (tmp_path / "mera.toml").write_text(SETTINGS.format(model=tiny("llama")))
     log = write_log(tmp_path / "log.jsonl", [record for tape in play(range(100)) for record in tape.log_records()])

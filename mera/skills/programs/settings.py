@@ -16,7 +16,3 @@ class ProgramSettings(ProgramLimits, frozen=True):
     max_dollars: float = Field(1, gt=0, description="For `model`, in one cycle. It counts toward the teacher's too.")
     max_turns: int = Field(30, ge=1, description="For `model`: its calls in one cycle.")
     replay_tapes: int = Field(200, ge=1, description="For each program that an edit affects: tapes played again.")
-
-    @property
-    def limits(self) -> ProgramLimits:
-        return ProgramLimits(**self.model_dump(include=set(ProgramLimits.model_fields)))

@@ -3,6 +3,7 @@
 import ast
 import inspect
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from mera.skills.programs.library import Library, Program
 from mera.skills.programs.phrasing import PLANNER, Phrasing, learn_phrasing
@@ -23,6 +24,10 @@ def induce_from_templates(workshop: Workshop, /) -> None:
     tapes = [one.stretches(before) for one in workshop.train if one.success and one.called <= callable_names]
     phrasing = learn_phrasing([stretches[0] for stretches in tapes if stretches], workshop.settings)
     sequences = recurring([stretch for stretches in tapes for stretch in stretches], workshop.settings)
+    # One stand-in would have the whole edit refused.
+    sequences = [routine for routine in sequences if not workshop.stand_in(routine.written("_"))]
+    clauses = tuple(c for c in phrasing.clauses if not workshop.stand_in(f"{str(c)!r}\n{c.routine.written('_')}"))
+    phrasing = replace(phrasing, clauses=clauses, joins=phrasing.joins if clauses else ())
     if written := _programs(phrasing, sequences, callable_names):
         names, used = {program.name for program in written}, {name for one in workshop.train for name in one.called}
         needed = {name for kept in (before.keys() - own | used) - names for name in workshop.library.behind(kept)}

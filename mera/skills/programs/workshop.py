@@ -1,6 +1,7 @@
 """Where an inducer works. The library changes only through `propose`, which refuses what breaks a tape that worked."""
 
-from collections.abc import Sequence
+import ast
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from mera.core.errors import InputError
@@ -8,6 +9,7 @@ from mera.core.values import Json
 from mera.skills.programs.demonstrations import Demonstration
 from mera.skills.programs.library import Library, Program
 from mera.skills.programs.settings import ProgramSettings
+from mera.traces.privacy.finding import Kind, values_in
 
 
 class Rehearsal(Protocol):
@@ -29,8 +31,15 @@ class Rehearsal(Protocol):
 
 class Workshop:
     def __init__(
-        self, library: Library, train: Sequence[Demonstration], rehearsal: Rehearsal, settings: ProgramSettings
+        self,
+        library: Library,
+        train: Sequence[Demonstration],
+        rehearsal: Rehearsal,
+        settings: ProgramSettings,
+        redacted: Collection[Kind] = (),
     ) -> None:
+        """The tapes hold stand-ins for the values of the `redacted` kinds."""
+        self._redacted = redacted
         self.library, self.train, self.rehearsal, self.settings = library, train, rehearsal, settings
         self.notes: list[str] = []
         """For the report: each refusal, and why the inducer stopped early."""
@@ -49,6 +58,13 @@ class Workshop:
             self.library = edited
         return refusal
 
+    def stand_in(self, source: str) -> Kind | None:
+        """The kind of one that the code holds. It is read whole too, as a password may be known only by its label."""
+        constants = (node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant))
+        texts = [source, *(value for value in constants if isinstance(value, str))] if self._redacted else []
+        kinds = (kind for text in texts for kind, _ in sorted(values_in(_encodable(text), self._redacted)))
+        return next(kinds, None)
+
     def _fault(self, edited: Library, write: Sequence[Program], delete: Sequence[str]) -> str | None:
         before, after = self.library.named, edited.named
         tools = {tool["function"]["name"] for tool in self.rehearsal.tools}
@@ -59,6 +75,11 @@ class Workshop:
                 return f"There is no program {name} to delete."
             if name not in after and (callers := [p.name for p in edited.programs if name in p.mentions]):
                 return f"{callers[0]} calls {name}, so that can't be deleted. Edit both at once."
+        for program in write:
+            if kind := self.stand_in(program.source):
+                return (
+                    f"{program.name} holds a redacted kind of value ({kind}), which is not real. Make it a parameter."
+                )
         return None
 
     def _breakage(self, edited: Library) -> str | None:
@@ -76,6 +97,11 @@ class Workshop:
             if users and not worked:
                 return f"No tape that succeeded with {name} can be played again to test the edit. Use another name."
         return None
+
+
+def _encodable(text: str) -> str:
+    """An escape in Python can spell half of a surrogate pair."""
+    return text.encode(errors="replace").decode()
 
 
 class Inducer(Protocol):
