@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mera.workload.folder import Workload
 
 _OUTCOMES = {True: "succeeded", False: "failed", None: "not judged"}
-_environment = click.option("--environment", metavar="NAME", help="help-desk, babyai or module:function.")
+_environment = click.option("--environment", metavar="NAME", help="A built-in one, or module:function.")
 _library = click.option("--library", type=click.Path(path_type=Path), help="Give the agent the programs in this file.")
 
 

@@ -6,7 +6,7 @@ from mera.core.stored import Record
 
 
 class EpisodeSettings(Record, frozen=True):
-    environment: str | None = Field(None, description="`help-desk`, `babyai`, or your scenario as `module:function`.")
+    environment: str | None = Field(None, description="A built-in one, such as `help-desk`, or `module:function`.")
     max_calls: int = Field(64, ge=1, description="For one episode. Past it, the episode has failed.")
     count: int = Field(400, ge=1, le=10**6, description="For each point that the gate tests, and for the teacher.")
     report_count: int = Field(300, ge=0, le=10**6, description="Fresh ones, for an admitted state's report.")
