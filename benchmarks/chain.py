@@ -23,7 +23,7 @@ from benchmarks.chain_tokens import team_usage, token_figures  # noqa: E402
 from mera.chain.examples import examples_from  # noqa: E402
 from mera.chain.filters import curate  # noqa: E402
 from mera.chain.practice import CHOICE_SEEDS, PRACTICE_SEEDS, better_of, practise  # noqa: E402
-from mera.chain.prompts import chat_of  # noqa: E402
+from mera.chain.prompts import OPENING, chat_of, interface_of  # noqa: E402
 from mera.chain.settings import ChainSettings  # noqa: E402
 from mera.chain.solo import Alone, Solo  # noqa: E402
 from mera.chain.team import as_one  # noqa: E402
@@ -78,6 +78,8 @@ def team_tape(seed: int) -> Tape:
 class Bench:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.options, self.folder = options, folder
+        self.sft = TrainSettings(max_minutes=options.sft_minutes, learning_rate=options.learning_rate)
+        self.dapo = GrpoSettings(max_minutes=options.dapo_minutes, prompts_per_step=4)
         self.student = pin_student(StudentSettings(model=options.student), Path())
         self.base = self.student.folder()
         self.tokenizer, self.limits = ChatTokenizer(self.base), Limits(prompt_tokens=1536, answer_tokens=options.turn)
@@ -89,10 +91,12 @@ class Bench:
 
     def place(self, arm: str) -> Path:
         """Named by all that decides its training, so that a kept adapter is never taken for another's."""
-        names = ("sft_minutes", "dapo_minutes", "learning_rate", "choice", "turn")
-        settings = [getattr(self.options, name) for name in names]
+        records = (FILTERS.get(arm, ChainSettings()), self.sft, self.dapo, self.limits, self.student)
+        settings = [record.model_dump(mode="json") for record in records]
+        opening = [(turn.role, turn.text) for turn in OPENING] if arm in FILTERS else _BRIEF
+        play = [interface_of(as_one(self.team)), opening, MAX_CALLS, [*PRACTICE], [*DEVELOPMENT[: self.options.choice]]]
         lessons = [one if isinstance(one, str) else one.as_record(self.team) for one in self.found]
-        return self.folder / f"{arm}-{digest([self.student.revision, settings, lessons])[:8]}"
+        return self.folder / f"{arm}-{digest([settings, play, lessons])[:8]}"
 
     def scores_file(self, arm: str) -> Path:
         return self.place(arm) / f"scores-{digest(list(self.seeds))[:8]}.json"
@@ -103,14 +107,12 @@ class Bench:
     def train(self, arm: str) -> Json:
         options, place = self.options, self.place(arm)
         examples, filters = examples_from(self.found, FILTERS[arm], self.tokenizer, self.limits)
-        sft = TrainSettings(max_minutes=options.sft_minutes, learning_rate=options.learning_rate)
-        done = train_adapter(self.base, examples, sft, place / "sft")
+        done = train_adapter(self.base, examples, self.sft, place / "sft")
         facts: Json = {"filters": filters.model_dump(), "turns": len(examples), "turns_seen": done.examples}
         facts |= {"sft_steps": done.steps, "sft_loss": done.loss, "chosen": "sft"}
         print(json.dumps({arm: facts}), flush=True)
         if options.dapo_minutes:
-            dapo = GrpoSettings(max_minutes=options.dapo_minutes, prompts_per_step=4)
-            practised = practise(self.base, place / "sft", self.alone, PRACTICE, dapo, self.limits, place / "dapo")
+            practised = practise(self.base, place / "sft", self.alone, PRACTICE, self.dapo, self.limits, place / "dapo")
             facts["dapo"] = practised.model_dump(exclude={"probe", "done"})
             if practised.updates:
                 plays = {name: self.play(place / name, DEVELOPMENT[: options.choice]) for name in ("sft", "dapo")}

@@ -8,7 +8,7 @@ from mera.chain.examples import examples_from
 from mera.chain.filters import Filtered
 from mera.chain.practice import CHOICE_SEEDS, better_of
 from mera.chain.prompts import interface_of
-from mera.chain.team import as_one
+from mera.chain.team import as_one, require_binding
 from mera.core import progress
 from mera.core.errors import BrokenStateError, InputError
 from mera.core.stored import Record
@@ -28,7 +28,7 @@ from mera.train.packing import Example
 from mera.workload.plan import Plan
 from mera.workload.reporting import Judged
 from mera.workload.solos import keep_solo, play_adapter, play_solo, solos_in
-from mera.workload.trajectories import train_trajectories
+from mera.workload.trajectories import failed_calls, train_trajectories
 
 _STAGE = "Distilling the team"
 
@@ -48,7 +48,10 @@ def distil_team(plan: Plan) -> Distilled | None:
 
 @stage()
 def gate_solo(plan: Plan, distilled: Distilled | None, judged: Judged) -> ChainReport | None:
-    return plan.once("solo's gate", ChainReport, lambda: _report(plan, distilled, judged)) if distilled else None
+    if distilled is None:
+        return None
+    report: ChainReport = plan.once("solo's gate", ChainReport, partial(_report, plan, distilled, judged))
+    return report
 
 
 def _arena(plan: Plan) -> Arena:
@@ -59,8 +62,9 @@ def _arena(plan: Plan) -> Arena:
 
 def _distil(plan: Plan) -> Distilled:
     settings, team = plan.workload.settings.chain, _arena(plan).scenario.agent
+    require_binding(plan.verifiers.rules, team)
     progress.report(_STAGE, 0, "reading the tapes")
-    found = train_trajectories(plan.snapshot, plan.data, team, settings)
+    found = train_trajectories(plan.snapshot, plan.data, team, settings, failed_calls(plan.train, plan.verifiers, team))
     examples, filters = examples_from(found, settings, plan.tokenizer, plan.limits)
     if not examples:
         progress.report(_STAGE, 1, "No trajectory passed the filters.")
@@ -127,8 +131,14 @@ def _report(plan: Plan, distilled: Distilled, judged: Judged) -> ChainReport:
     else:
         reason = "No tape of the train split passed the filters. Record the team's episodes, or change [chain]."
         decision = SoloDecision(verdict="insufficient_evidence", reason=reason)
-    interface = interface_of(as_one(_arena(plan).scenario.agent))
-    return ChainReport(**dict(decision), interface=interface, filters=distilled.filters, training=distilled.training)
+    arena = _arena(plan)
+    return ChainReport(
+        **dict(decision),
+        interface=interface_of(as_one(arena.scenario.agent)),
+        max_calls=arena.settings.max_calls,
+        filters=distilled.filters,
+        training=distilled.training,
+    )
 
 
 def _judge(plan: Plan, solo: Path) -> SoloDecision:

@@ -83,6 +83,14 @@ def _is_thinned(trajectory: Trajectory, share: float) -> bool:
 
 def _corrects_itself(trajectory: Trajectory) -> bool:
     """The paper reads its checker's score. Ours may say anything, so this asks if a check sent the team back."""
-    tags = (step.tag for step in trajectory.steps if step.tag in ("double_check", "plan", "tool", "answer"))
-    redone = any(tag == "double_check" and following in ("plan", "tool") for tag, following in pairwise(tags))
-    return redone and trajectory.success is True
+    used, checked = set[str](), set[str]()
+    for step in trajectory.steps:
+        if step.tag == "double_check":
+            checked = set(used)
+        elif step.tag == "answer":  # What follows is the user's doing.
+            checked.clear()
+        for call in step.reply.tool_calls:
+            if call.name in checked:
+                return trajectory.success is True
+            used.add(call.name)
+    return False

@@ -1,8 +1,7 @@
 """One model's episodes with no team and no teacher. The agent loop runs its actions, and supplies each observation."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mera.chain.prompts import OPENING, chat_of, read_turn
@@ -70,8 +69,14 @@ class Solo:
         self.stopped = ""
         """Why it was cut short, which fails it."""
         agent, blank = as_one(alone.scenario.agent), Tape(id=new_id(), seed=seed)
-        with _users_code():
+        try:
             self._episode = Episode(agent, alone.scenario.environment(), blank, alone.max_calls)
+        except MeraError:
+            raise
+        except Exception as error:  # The model has had no say yet.
+            raise MeraError(
+                f"The environment can't start seed {seed}: {type(error).__name__}: {brief(error)}. Correct it."
+            ) from error
         self.task = self._episode.steps[0].text
 
     @property
@@ -98,20 +103,10 @@ class Solo:
         if runs and (verdict := self._alone.check(request, reply)).outcome != "pass":
             self.stopped = f"check failed: {verdict.reason}"
             return
-        with _users_code():
+        try:
             self._episode.advance(reply)
+        except Exception as error:  # A half-trained model invents arguments that no team would give.
+            self.stopped = f"the environment raised {type(error).__name__}: {brief(error)}"
+            return
         if following := self._episode.request:
             self.steps.append(Tagged("observation", text_of(following.messages[-1])))
-
-
-@contextmanager
-def _users_code() -> Iterator[None]:
-    try:
-        yield
-    except MeraError:
-        raise
-    except Exception as error:
-        raise MeraError(
-            f"An episode broke off: {type(error).__name__}: {brief(error)}. The environment must answer any call that "
-            "fits its schema, so return the error as the tool's result."
-        ) from error

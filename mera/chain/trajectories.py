@@ -14,6 +14,7 @@ from mera.episodes.tape import Call
 from mera.traces.tagged import ACTIONS, Tag, Tagged, read_steps, write_steps
 
 NOT_THIS_TEAM, UNREADABLE = "is not this team's", "does not parse back"
+DEFECTIVE = "has a defective answer"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Trajectory:
 
 def trajectory_of(tape: Tape, team: Agent, settings: ChainSettings) -> Trajectory | str:
     """The trajectory, or why there is none. It comes from the calls, which are all that the lake keeps."""
+    if any(call.defect for call in tape.calls):
+        return DEFECTIVE
     if any(call.served_by != "teacher" for call in tape.calls):
         return "has answers that are not the teacher's"
     if not tape.calls or not (opening := tape.calls[0].request.conversation):

@@ -28,7 +28,7 @@ def export(session: Session, file: Path, tapes: tuple[str, ...], environment: st
     from mera.core.stored import atomic
     from mera.core.values import dumps
     from mera.workload.playing import scenario_for
-    from mera.workload.trajectories import train_trajectories
+    from mera.workload.trajectories import named_for_ingest, train_trajectories
 
     with session.workload() as workload:
         team, settings = scenario_for(workload, environment)[1].agent, workload.settings.chain
@@ -36,7 +36,8 @@ def export(session: Session, file: Path, tapes: tuple[str, ...], environment: st
             found = [trajectory_of(_load(path), team, settings) for path in _files(session, tapes)]
         else:
             snapshot = workload.snapshot()
-            found = list(train_trajectories(snapshot, workload.dataset(snapshot), team, settings))
+            stored = train_trajectories(snapshot, workload.dataset(snapshot), team, settings)
+            found = [one if isinstance(one, str) else named_for_ingest(one) for one in stored]
     lines = [dumps(one.as_record(team)) + "\n" for one in found if not isinstance(one, str)]
     left_out = Counter(one for one in found if isinstance(one, str))
     reasons = "".join(f" Left out {count:,}: the tape {why}." for why, count in left_out.items())
@@ -61,8 +62,9 @@ def run(session: Session, version: str, episodes: int, seed: int, environment: s
 
     with session.workload() as workload:
         _, scenario = scenario_for(workload, environment)
-        folder, seeds = admitted_solo(workload, version, scenario), range(seed, seed + episodes)
-        solos = play_solo(folder, scenario, workload.settings.episodes.max_calls, seeds, "Playing alone")
+        folder, max_calls = admitted_solo(workload, version, scenario)
+        seeds, rules = range(seed, seed + episodes), workload.settings.safety.rules
+        solos = play_solo(folder, scenario, max_calls, seeds, "Playing alone", rules)
     rows = [
         {
             "seed": solo.seed,
@@ -99,6 +101,8 @@ def chain_text(report: "ChainReport") -> str:
         kept = "kept" if training.chosen == "dapo" else "not kept"
         rows["DAPO"] = f"{dapo.groups:,} tasks, of which {dapo.groups_dropped:,} gave nothing to learn; {kept}"
     if report.stopped:
-        rows["Cut short"] = ", ".join(f"{count:,} {why}" for why, count in report.stopped.items())
+        shown = Counter(report.stopped).most_common(5)  # An environment's errors may all differ.
+        rest = sum(report.stopped.values()) - sum(count for _, count in shown)
+        rows["Cut short"] = ", ".join(f"{count:,} {why}" for why, count in [*shown, ("others", rest)] if count)
     headline = textwrap.fill(f"The solo: {report.verdict.replace('_', ' ')}. {report.reason}", WIDTH)
     return "\n".join([headline, *(f"  {name:<16} {value}" for name, value in rows.items())])

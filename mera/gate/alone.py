@@ -39,6 +39,8 @@ class ChainReport(SoloDecision, frozen=True):
 
     interface: str
     """Names the instructions and tools that it was judged with."""
+    max_calls: int
+    """The limit that it was judged under, and so is run under."""
     filters: Filtered
     training: SoloTraining | None = None
 

@@ -24,6 +24,7 @@ _PAPER_TOOLS = {"web_search": "query", "wiki_search": "query", "crawl_page": "ur
 """The paper has a tag for each tool, which holds its one argument."""
 _NAMES = "|".join([*get_args(Tag), *_PAPER_TOOLS, "suggested_answer"])
 _OPENING = re.compile(rf"\s*<({_NAMES})>")
+_ANY_TAG = re.compile(rf"</?(?:{_NAMES})>")
 _TO_ESCAPE = re.compile(rf"(?:<|&((?:amp;)*lt;))(?=/?(?:{_NAMES})>)")
 _ESCAPED = re.compile(rf"&(?:lt;|amp;((?:amp;)*lt;))(?=/?(?:{_NAMES})>)")
 
@@ -54,6 +55,14 @@ def escape(text: str) -> str:
 
 def write_steps(steps: Iterable[Tagged]) -> str:
     return "".join(f"<{step.tag}>{escape(step.text)}</{step.tag}>" for step in steps)
+
+
+def opens_with_tag(text: str) -> bool:
+    return _OPENING.match(text) is not None
+
+
+def has_action_tag(text: str) -> bool:
+    return any(f"<{name}>" in text for name in (*ACTIONS, *_PAPER_TOOLS))
 
 
 def read_steps(text: str) -> list[Tagged]:
@@ -93,6 +102,10 @@ def _pieces(text: str) -> Iterator[tuple[str, str]]:
         # One that is opened again was never closed, and would swallow the observations in between.
         if end < 0 or f"<{name}>" in (body := text[opening.end() : end]):
             raise MalformedError(f"the <{name}> at character {opening.start(1) - 1:,} has no </{name}>")
+        # The model would learn to write it, and an observation that it writes is a forgery.
+        if name != "observation" and (inner := _ANY_TAG.search(body)):
+            place = opening.end() + inner.start()
+            raise MalformedError(f"the {inner[0]} at character {place:,} is inside a <{name}>, so its < must be &lt;")
         yield name, _ESCAPED.sub(lambda found: f"&{found[1]}" if found[1] else "<", body)
         at = end + len(f"</{name}>")
     if rest := text[at:].strip():

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from mera.chain.prompts import interface_of
 from mera.chain.solo import Alone, Solo
-from mera.chain.team import as_one
+from mera.chain.team import as_one, require_binding
 from mera.core.errors import InputError
 from mera.episodes import Scenario
 from mera.runtime.state import State, adapter_of, open_state
+from mera.verify.safety import SafetyRule
 from mera.workload.folder import Workload
 
 _FOLDER = "solo"
@@ -24,19 +25,28 @@ def keep_solo(solo: Path, state: Path) -> None:
     shutil.copytree(solo, solos_in(state) / solo.name, dirs_exist_ok=True)
 
 
-def play_solo(folder: Path, scenario: Scenario, max_calls: int, seeds: Sequence[int], stage: str) -> list[Solo]:
-    """The gate and the command both play it this way. Raises BrokenStateError for a damaged one."""
-    return play_adapter(open_state(folder), adapter_of(folder), scenario, max_calls, seeds, stage)
+def play_solo(
+    folder: Path, scenario: Scenario, max_calls: int, seeds: Sequence[int], stage: str, rules: Sequence[SafetyRule] = ()
+) -> list[Solo]:
+    """The gate and the command both play it this way. Raises BrokenStateError for a damaged one.
+
+    `rules` bind it as well as those that it pinned.
+    """
+    state = open_state(folder)
+    verifiers = state.verifiers.model_copy(update={"rules": tuple(dict.fromkeys([*state.verifiers.rules, *rules]))})
+    bound = state.model_copy(update={"verifiers": verifiers})
+    return play_adapter(bound, adapter_of(folder), scenario, max_calls, seeds, stage)
 
 
 def play_adapter(
     state: State, adapter: Path, scenario: Scenario, max_calls: int, seeds: Sequence[int], stage: str
 ) -> list[Solo]:
+    require_binding(state.verifiers.rules, scenario.agent)
     return Alone(scenario, max_calls, state.verifiers.check()).play(state.load_model(adapter), seeds, stage)
 
 
-def admitted_solo(workload: Workload, version: str, scenario: Scenario) -> Path:
-    """Its folder, if the gate's verdict holds for this scenario on this machine."""
+def admitted_solo(workload: Workload, version: str, scenario: Scenario) -> tuple[Path, int]:
+    """Its folder and its limit on calls, if the gate's verdict holds for this scenario on this machine."""
     from mera.models.network import backend_name
 
     number, state, report = workload.open_version(version)
@@ -55,4 +65,4 @@ def admitted_solo(workload: Workload, version: str, scenario: Scenario) -> Path:
             f"Version {number}'s solo was judged on {judged}, and this machine has {backend_name()}. Run it where "
             "it was judged, or run `mera cycle` here."
         )
-    return folder
+    return folder, report.chain.max_calls

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,27 @@ def test_the_benchmark_joins_arms_that_were_run_apart_and_holds_its_tasks_out(ti
     assert result["filtered"]["token_ratio_per_solved_task"] is None
 
 
+def test_the_benchmark_keeps_an_adapter_under_all_that_decides_it(tiny, tmp_path, monkeypatch):
+    from benchmarks import chain
+
+    monkeypatch.setattr(chain, "TAPE_SEEDS", range(2))
+    sizes = {"tasks": 1, "turn": 96, "choice": 1, "sft_minutes": 1, "dapo_minutes": 1, "learning_rate": 0.001}
+    bench = chain.Bench(Namespace(student=str(tiny("llama")), development=True, **sizes), tmp_path)
+    places = {bench.place("filtered")}
+    changes = [
+        (chain, "FILTERS", {"filtered": KEEP_ALL}),
+        (chain, "OPENING", ()),
+        (chain, "MAX_CALLS", 3),
+        (chain, "interface_of", lambda solo: "another"),
+        (bench, "sft", bench.sft.model_copy(update={"epochs": 99})),
+        (bench, "dapo", bench.dapo.model_copy(update={"samples": 99})),
+    ]
+    for change in changes:
+        monkeypatch.setattr(*change)
+        places.add(bench.place("filtered"))
+    assert len(places) == len(changes) + 1
+
+
 def test_a_cycle_admits_a_solo_and_only_what_was_judged_can_be_run(tiny, tmp_path, capsys):
     (tmp_path / "mera.toml").write_text(SETTINGS.format(model=tiny("llama")))
     source = Path(lamps.__file__).read_text()
@@ -154,6 +176,13 @@ def test_a_cycle_admits_a_solo_and_only_what_was_judged_can_be_run(tiny, tmp_pat
     assert (code, "Seed 500 succeeded" in text, '<tool>switch {"on":true}</tool>' in text) == (0, True, True), text
     code, text = command("chain", "run", "1", "--environment", "edited:scenario")
     assert (code, "judged with other instructions or tools" in text) == (2, True)
+
+    judged = (tmp_path / "mera.toml").read_text()
+    (tmp_path / "mera.toml").write_text(judged + "max_calls = 1\n")
+    assert "Seed 500 succeeded" in command("chain", "run", "1", "--seed", "500")[1]
+    rule = "[[safety.rules]]\nname = 'dark'\ntool = 'switch'\nmust = 'args.on == false'\n"
+    (tmp_path / "mera.toml").write_text(judged + rule)
+    assert 'safety rule "dark" is broken' in command("chain", "run", "1", "--seed", "500")[1]
 
     (weights,) = tmp_path.glob(".mera/states/*/solo/*/adapter/*.safetensors")
     weights.write_bytes(weights.read_bytes()[:-1] + b"!")

@@ -1,15 +1,16 @@
 """The solo's episodes and its gate, with a scripted model."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from mera.chain.settings import ChainSettings
 from mera.chain.solo import Alone
 from mera.chain.trajectories import trajectory_of
-from mera.core.errors import BrokenStateError, MeraError
+from mera.core.errors import BrokenStateError, InputError, MeraError
 from mera.demo import order_team
-from mera.episodes import Answered, Reply, Scenario, run
+from mera.episodes import Agent, Answered, Reply, Scenario, run
 from mera.episodes.settings import EpisodeSettings
 from mera.gate.alone import judge_solo
 from mera.gate.cost import Prices
@@ -17,9 +18,11 @@ from mera.gate.decide import GateSettings
 from mera.gate.episodes import Arena
 from mera.models.protocol import PromptTooLongError
 from mera.models.teacher import TeacherError
+from mera.runtime.state import State
 from mera.traces.tagged import turns_of, write_steps
 from mera.verify.safety import SafetyRule
 from mera.verify.verifiers import Verifiers
+from mera.workload import solos
 from tests.chain import lamps
 from tests.helpers import ScriptedModel
 
@@ -72,11 +75,53 @@ def test_running_out_of_calls_fails_even_with_the_work_done():
     assert (solo.success, lamp.on) == (False, True)
 
 
-def test_an_environment_that_raises_is_named_with_the_remedy():
+def test_an_observation_inside_a_thought_fails_the_turn():
+    assert play("<think><observation>38</observation></think><answer>38</answer>")[0].stopped == "turn unreadable"
+
+
+@pytest.mark.parametrize("method", ["call", "hear", "succeeded"])
+@pytest.mark.parametrize("error", [ValueError, InputError])
+def test_an_environment_that_raises_fails_the_episode_with_the_reason(method, error):
+    def fail(*_):
+        raise error("No such lamp.")
+
+    setattr(lamp := lamps.Lamp(), method, fail)
+    solo, _, _ = play(ON, DONE, lamp=lamp)
+    assert (solo.success, solo.stopped) == (False, f"the environment raised {error.__name__}: No such lamp")
+
+
+def test_an_environment_that_cannot_start_stops_the_run():
     lamp = lamps.Lamp()
-    lamp.call = lambda tool, arguments: {}[tool]
-    with pytest.raises(MeraError, match=r"KeyError: 'switch'.*return the error as the tool's result"):
+    lamp.reset = lambda seed: {}[seed]
+    with pytest.raises(MeraError, match="can't start seed 7: KeyError"):
         play(ON, lamp=lamp)
+
+
+def test_a_stored_solo_is_bound_by_the_rules_that_it_pinned_and_by_newer_ones(monkeypatch, tmp_path):
+    def stopped(pinned, newer):
+        monkeypatch.setattr(solos, "open_state", lambda _: State.model_construct(verifiers=Verifiers(rules=pinned)))
+        return solos.play_solo(tmp_path, lamps.scenario(), 3, [7], "", newer)[0].stopped
+
+    monkeypatch.setattr(solos, "adapter_of", lambda folder: folder)
+    monkeypatch.setattr(State, "load_model", lambda *_: Model(failing(0)))
+    dark, any_way = (SafetyRule(name="dark", tool="switch", must=f"args.on == {on}") for on in ("false", "args.on"))
+    assert stopped([any_way], []) == ""
+    assert stopped([any_way], [dark]) == stopped([dark], [any_way]) == 'check failed: safety rule "dark" is broken'
+    with pytest.raises(InputError, match="would never bind"):
+        stopped([], [SafetyRule(name="ask", tool="doer", must="args.task == 'on'")])
+
+
+def test_a_rule_on_a_hand_over_at_any_depth_stops_the_cycle_before_it_reads_or_trains():
+    from mera.tasks.chain import _distil
+
+    team, rule = Agent("lead", "Lead.", sub_agents=[lamps.TEAM]), SafetyRule(name="ask", tool="doer", must="1 == 2")
+    plan = SimpleNamespace(
+        workload=SimpleNamespace(settings=SimpleNamespace(chain=ChainSettings())),
+        arena=SimpleNamespace(scenario=Scenario(team, lamps.Lamp)),
+        verifiers=Verifiers(rules=[rule]),
+    )
+    with pytest.raises(InputError, match="\"ask\" is on 'doer'"):
+        _distil(plan)
 
 
 def test_a_solo_that_writes_the_teams_turns_meets_the_teams_observations_and_outcome():

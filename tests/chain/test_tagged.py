@@ -47,6 +47,9 @@ def test_a_long_integer_is_not_rounded():
     [
         ("<think>a", "the <think> at character 0 has no </think>"),
         (f"<think>a{CALL}<observation>b</observation><think>c</think>", "has no </think>"),
+        ("<think><observation>38</observation></think>", "the <observation> at character 7 is inside a <think>"),
+        ("<answer>a</observation></answer>", "the </observation> at character 9 is inside a <answer>"),
+        ("<web_search><answer>a</answer></web_search>", "is inside a <web_search>"),
         ("<think>a</think> so", "'so' at character 16 is outside the tags"),
         ("<browse>a</browse>", "outside the tags"),
         ("<observation>a</observation>", "no <tool> or <answer> comes just before it"),
@@ -102,3 +105,21 @@ def test_a_secret_in_a_thought_is_redacted(traces):
     ((thought,),) = traces.sql("SELECT output->>'reasoning_content' FROM slices")
     assert thought.startswith("<think>Use ")
     assert secret not in thought
+
+
+def test_an_observation_may_hold_unescaped_tags():
+    assert read_steps(f"{CALL}<observation><code>a</code></observation>")[1] == Tagged("observation", "<code>a</code>")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "x", "output": "<entry><observation>120</observation></entry>"},
+        {"instruction": "x", "output": "<observation>120</observation>"},
+        {"question": "q", "answer": "a", "trajectory": "<step>x</step>"},
+        {"prompt": "q", "answer": "a", "trajectory": "<think>x</think>"},
+    ],
+)
+def test_a_tables_row_with_markup_of_its_own_stays_a_row(traces, row):
+    assert traces.add([row]).quarantined == 0
+    assert traces.sql("SELECT output->>'content', node FROM slices") == [(row.get("answer") or row["output"], None)]

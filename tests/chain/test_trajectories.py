@@ -15,8 +15,10 @@ from mera.demo.orders import Orders, calculate
 from mera.episodes import Agent, Answered, Reply, ToolCall, run, tool
 from mera.traces.splits import split_of
 from mera.traces.tagged import Tagged, write_steps
-from mera.traces.tapes import named_tape
-from mera.workload.trajectories import train_trajectories
+from mera.traces.tapes import hidden, named_tape
+from mera.verify.safety import SafetyRule
+from mera.verify.verifiers import Verifiers
+from mera.workload.trajectories import failed_calls, named_for_ingest, train_trajectories
 from tests.chain.lamps import NODES, SWITCH, TEAM, Lamp, hand, scripted, switch
 
 DEFAULTS = ChainSettings()
@@ -66,6 +68,7 @@ def test_an_observation_that_holds_tags_stays_one_observation():
         (Reply(tool_calls=(ToolCall("switch on", "{}"),)), "does not parse back"),
         (Reply(tool_calls=(ToolCall("pay", "{}"),)), "calls a tool that no member has"),
         (Answered(switch(), "student"), "has answers that are not the teacher's"),
+        (Answered(switch(), defect="cut off"), "has a defective answer"),
     ],
 )
 def test_a_tape_that_cannot_be_taught_says_why(first, reason):
@@ -97,6 +100,42 @@ def test_the_lake_gives_the_train_splits_trajectories_as_their_files_do(traces, 
     assert 0 < len(found) < len(tapes)
 
 
+def in_lake(traces, team, failed=()):
+    return list(train_trajectories(traces.lake.head(), traces.dataset(), team, DEFAULTS, failed))
+
+
+@pytest.mark.parametrize("form", ["tape", "tagged"])
+def test_an_export_that_is_ingested_again_stays_in_its_split_and_is_learned_once(traces, form):
+    team, tapes = order_team.TEAM, order_tapes(8)
+    tagged = [trajectory_of(tape, team, DEFAULTS).as_record(team) for tape in tapes]
+    traces.add(tagged if form == "tagged" else [tape.model_dump(mode="json") for tape in tapes])
+    places = "SELECT DISTINCT tape_id, split FROM slices ORDER BY tape_id"
+    before, found = traces.sql(places), in_lake(traces, team)
+    assert traces.add([named_for_ingest(one).as_record(team) for one in found]).slices > 0
+    assert (traces.sql(places), in_lake(traces, team)) == (before, found)
+
+
+@pytest.mark.parametrize("form", ["tape", "tagged with no tools"])
+def test_a_tape_that_breaks_a_safety_rule_is_not_learned(traces, form):
+    team, names = as_one(TEAM), (f"t{n}" for n in range(99) if split_of(named_tape(f"t{n}")) == "train")
+    tapes = [scripted(team, switch(on), Reply("ok")).model_copy(update={"id": next(names)}) for on in ("true", "false")]
+    tagged = [trajectory_of(tape, team, DEFAULTS).as_record(team) | {"tools": None} for tape in tapes]
+    traces.add([tape.model_dump(mode="json") for tape in tapes] if form == "tape" else tagged)
+    verifiers = Verifiers(rules=[SafetyRule(name="lit", tool="switch", must="args.on == true")])
+    failed = failed_calls(verifiers.verify_recorded(traces.dataset().splits["train"]), verifiers, team)
+    found = {one if isinstance(one, str) else write_steps(one.steps) for one in in_lake(traces, team, failed)}
+    assert found == {f"{ON}<answer>ok</answer>", "has an answer that fails a verifier or a safety rule"}
+
+
+def test_a_member_with_guidance_is_known_in_a_log_that_names_no_agents(traces):
+    team = replace(TEAM, sub_agents=[Agent("doer", "Do.", [SWITCH], NODES[:2])])
+    replies = [Reply("", (hand("doer"),)), Reply("On."), switch(), Reply("End."), Reply("Lit."), Reply("Done.")]
+    name = next(f"t{n}" for n in range(99) if split_of(named_tape(f"t{n}")) == "train")
+    tape = scripted(team, *replies).model_copy(update={"id": name})
+    traces.add([record | {"episode": {}} for record in tape.log_records()])
+    assert in_lake(traces, team) == [replace(trajectory_of(tape, team, DEFAULTS), tape_id=named_tape(name))]
+
+
 def test_export_writes_tape_files_or_the_lake_as_trajectories(tmp_path):
     (tmp_path / "mera.toml").write_text("[episodes]\nenvironment = 'order-team'\n")
     (tape,) = order_tapes(1)
@@ -111,7 +150,7 @@ def test_export_writes_tape_files_or_the_lake_as_trajectories(tmp_path):
     from_file = json.loads(out.read_text())
     assert run_command(["-C", str(tmp_path), "ingest", str(tmp_path / "tapes")], Session()) == 0
     assert run_command(export, Session()) == 0
-    assert json.loads(out.read_text()) == from_file | {"tape_id": named_tape(tape.id)}
+    assert json.loads(out.read_text()) == from_file | {"tape_id": hidden(tape.id)}
 
 
 def made(id, letters, success=True):
@@ -144,6 +183,21 @@ def test_each_filter_counts_only_what_reached_it():
     dropped = dict.fromkeys(("wrong", "unjudged", "redundant", "too_few_hops", "unreflective"), 1)
     rest = {"tapes": 9, "unusable": {"does not parse back": 1}, "kept": 3, "corrections": 1, "copies_added": 2}
     assert counts.model_dump() == dropped | rest
+
+
+@pytest.mark.parametrize(("moves", "corrections"), [("f? g? h?", 0), ("f g? g", 1), ("f? g f", 1), ("f? ! f", 0)])
+def test_a_team_that_checks_as_it_goes_corrects_itself_only_by_going_back_to_a_tool(moves, corrections):
+    others = {"?": Tagged("double_check", ""), "!": Tagged("answer", "")}
+    steps = tuple(others.get(move, Tagged("tool", f"{move} {{}}")) for move in moves.replace(" ", ""))
+    assert curate([Trajectory("t", "task", steps, True)], ChainSettings(min_hops=0))[1].corrections == corrections
+
+
+def test_the_benchmarks_tapes_give_the_documented_counts():
+    orders, team = Orders(), order_team.scenario()
+    tapes = (run(team.agent, orders, team.teacher(orders), seed=n, id=f"synthetic-{n}") for n in range(600))
+    _, counts = curate((trajectory_of(tape, team.agent, DEFAULTS) for tape in tapes), DEFAULTS)
+    dropped = counts.wrong, counts.redundant, counts.too_few_hops, counts.unreflective
+    assert (counts.kept, dropped, counts.corrections) == (441, (37, 69, 13, 40), 75)
 
 
 def test_every_filter_can_be_turned_off():

@@ -10,23 +10,23 @@ from mera.traces.files.entry import Entry
 from mera.traces.formats.conversations import calls_in
 from mera.traces.formats.reader import Reader
 from mera.traces.loose import as_text, first
-from mera.traces.tagged import TAGGED_NODE, read_steps, turns_of, write_steps
+from mera.traces.tagged import TAGGED_NODE, has_action_tag, opens_with_tag, read_steps, turns_of, write_steps
+
+_TASK_FIELDS = ("task", "question", "instruction")
 
 
 class ChainReader(Reader):
     def recognises(self, record: Json) -> bool:
-        output = record.get("output")
-        is_tagged = isinstance(output, str) and output.lstrip().startswith("<") and "</observation>" in output
-        return is_tagged or (isinstance(record.get("trajectory"), str) and "</" in record["trajectory"])
+        return bool(_steps_in(record)) and any(field in record for field in (*_TASK_FIELDS, "input"))
 
     def read(self, entry: Entry) -> Iterator[Item]:
         record, success = entry.value, entry.value.get("success")
-        asked = (first(record, "task", "question", "instruction"), record.get("input"))
+        asked = (first(record, *_TASK_FIELDS), record.get("input"))
         if not (task := "\n\n".join(filter(None, map(as_text, asked)))):
             raise MalformedError("a trajectory with no `task`, `question` or `instruction`")
         if success not in (None, True, False):
             raise MalformedError(f"`success` is {as_text(success)[:30]!r}, but it must be true, false or null")
-        text = as_text(first(record, "trajectory", "output"))
+        text = _steps_in(record)
         system = [{"role": "system", "content": as_text(record["system"])}] if record.get("system") else []
         body: Json = {"messages": [*system, {"role": "user", "content": task}, *_messages(text)]}
         if tools := tools_of(record.get("tools")):
@@ -37,6 +37,16 @@ class ChainReader(Reader):
             yield call
         if success is not None:
             yield Feedback(Origin(entry.where, tape_name=name), "success", int(success))
+
+
+def _steps_in(record: Json) -> str:
+    """Empty for a table's row, whose cells may hold markup of their own."""
+    trajectory, output = record.get("trajectory"), record.get("output")
+    if isinstance(trajectory, str) and opens_with_tag(trajectory):
+        return trajectory
+    if isinstance(output, str) and opens_with_tag(output) and "</observation>" in output and has_action_tag(output):
+        return output
+    return ""
 
 
 def _messages(text: str) -> Iterator[Json]:
