@@ -10,6 +10,8 @@ _STAGE = "Mining experiences"
 
 @stage()
 def mine_experiences(plan: Plan) -> Mined:
+    if not plan.workload.settings.experiences.enabled:
+        return Mined()
     return plan.once("experiences", Mined, lambda: _mine(plan))
 
 

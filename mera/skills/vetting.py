@@ -42,8 +42,6 @@ def mine(
     disabled: Collection[str] = (),
 ) -> Mined:
     """`margin` is the gate's."""
-    if not settings.enabled:
-        return Mined()
     failed = {*data.failed_tapes, *(slice.tape_id for slice, verdict in train if verdict.outcome == "fail")}
     keyed, imported = [pair for pair in calibrate if pair[1].outcome != "fail"], imported or {}
     learned, held_out = _moves(train, data, failed), _moves(keyed, data, ())
