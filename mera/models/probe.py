@@ -23,6 +23,7 @@ _QUESTIONS = ("Where is order 12?", "Play some jazz.", "What is 7 times 8?", "Ca
 # Mean differences in log-probability.
 _OTHER_BASE = 0.75
 _NO_EFFECT, _MEASURABLE_EFFECT = 1e-7, 1e-5
+_LEAST_SHARED = 0.5
 
 
 class Probe(Record, frozen=True):
@@ -49,10 +50,14 @@ def check_probe(trained: Probe | None, seen: Probe, adapter: Path, backend: str)
         return
     # How far the bare model is off shows what this precision costs, so no tolerance per precision is needed.
     noise = distance(trained.bare, seen.bare)
-    if noise > _OTHER_BASE:
+    # A model that spreads its probability thinly is never far off in it, whatever tokens it prefers.
+    if noise > _OTHER_BASE or (shared := _shared(trained.bare, seen.bare)) < _LEAST_SHARED:
+        how = f"its log-probabilities are off by {noise:.2f}, and {_OTHER_BASE} is allowed"
+        if noise <= _OTHER_BASE:
+            how = f"it lists {shared:.0%} of the likeliest tokens, and {_LEAST_SHARED:.0%} are needed"
         raise BrokenStateError(
             f"The base model of {backend} is not the one that the adapter was trained on, or is quantized too "
-            f"coarsely: its log-probabilities are off by {noise:.2f}, and {_OTHER_BASE} is allowed."
+            f"coarsely: {how}."
         )
     if trained.effect > _MEASURABLE_EFFECT and seen.effect <= max(_NO_EFFECT, (trained.effect - 2 * noise) / 4):
         raise not_applied
@@ -62,6 +67,11 @@ def check_probe(trained: Probe | None, seen: Probe, adapter: Path, backend: str)
             f"{backend} applies another adapter than the trained one, or at another scale: its log-probabilities "
             f"are off by {error:.2f}, and {allowed:.2f} is allowed."
         )
+
+
+def _shared(expected: Reading, seen: Reading) -> float:
+    pairs = zip(expected, seen, strict=True)
+    return fmean(token in dict(got) for wanted, got in pairs for token, _ in wanted[:_COMPARED])
 
 
 def distance(expected: Reading, seen: Reading) -> float:

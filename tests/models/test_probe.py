@@ -5,6 +5,7 @@ import pytest
 
 from mera.core.errors import BrokenStateError
 from mera.models.adapters import WEIGHTS, hash_adapter
+from mera.models.probe import Probe, check_probe
 from mera.runtime.state import State
 from tests.models.students import ANSWERS, Student, student
 
@@ -63,3 +64,13 @@ def test_a_state_from_before_probes_loads_even_with_a_blank_adapter(tiny, tmp_pa
     (tmp_path / "state.json").write_text(json.dumps(stored))
     answers = Student(trained.base, path.parent, State.load(tmp_path / "state.json")).answers()
     assert answers[0].text != trained.answers()[0].text
+
+
+def test_a_base_with_other_tokens_is_refused_even_if_it_is_as_unsure_as_ours(tmp_path):
+    def flat(first):
+        reading = (tuple((first + n, -6 - n / 100) for n in range(10)),)
+        return Probe(prompts=((0,),), bare=reading, adapted=reading)
+
+    check_probe(flat(0), flat(1), tmp_path, "the server")
+    with pytest.raises(BrokenStateError, match="lists 0% of the likeliest"):
+        check_probe(flat(0), flat(100), tmp_path, "the server")
