@@ -170,7 +170,9 @@ def test_a_cycle_induces_and_judges_a_library_that_an_agent_can_then_use(tiny, t
     result = mera_json("-C", tmp_path, "cycle", log, env=environment)
     programs = result["report"]["programs"]
     assert (result["verdict"], programs["verdict"]) == ("admitted", "admitted")
-    assert (programs["fresh"]["calls_per_episode"], programs["inducer_dollars"] > 0) == (2, True)
+    fresh = programs["fresh"]  # Where an experience makes the first move, the task goes step by step.
+    assert 2 <= fresh["calls_per_episode"] < 3 < fresh["teacher_calls_per_episode"]
+    assert programs["inducer_dollars"] > 0
     (test,) = programs["tests"]  # The experiences save a part, and the library gets no credit for it.
     scores = test["scores"]
     assert test["cost_ratio"] > scores["cost_per_completed_task"] / scores["teacher_cost_per_completed_task"]

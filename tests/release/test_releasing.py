@@ -12,9 +12,10 @@ from mera.core.errors import InputError
 from mera.release.live import ConflictError
 from mera.release.registry import Registry
 from mera.release.settings import ReleaseSettings
+from mera.skills.store import Shared
 from mera.workload import releasing
 from mera.workload.releasing import Releases
-from tests.helpers import ROOT, mera, mera_json
+from tests.helpers import ROOT, mera, mera_json, mined
 
 pytestmark = pytest.mark.slow
 
@@ -219,12 +220,15 @@ def test_rollback_needs_neither_mlflow_nor_sound_settings(workload, monkeypatch)
 def test_the_runbooks_commands_do_what_it_says(workload):
     for version in "12":
         Releases(workload).promote(version)
-    page = (ROOT / "docs/on-call.md").read_text()
+    found = mined(workload.dataset(workload.snapshot())).experiences
+    Shared.of(found).save(workload.imported.path)
+    wrong = next(experience.id for some in found.values() for experience in some)
+    page = (ROOT / "docs/on-call.md").read_text().replace("disable ID", f"disable {wrong}")
     commands = [shlex.split(line) for line in re.findall(r"^mera (.+)$", page, re.MULTILINE)]
     champions = []
     for arguments in commands:
         done = mera(*arguments, cwd=workload.root)
         assert done.returncode == 0, (arguments, done.stderr)
         champions.append(workload.live.read().aliases["champion"])
-    assert champions == [1, None, None, None, None, None, 1]
+    assert (champions, workload.disabled.read()) == ([1, *[None] * 7, 1], {wrong})
     assert workload.live.read().aliases["canary"] is None
