@@ -53,9 +53,13 @@ def samplers(
     settings: GrpoSettings,
     answer_tokens: int,
 ) -> list[Helper]:
+    """It waits for them to load, so that their start takes none of GRPO's time."""
+    starting: list[Any] = []
+
     def helper(number: int) -> Helper:
         own = settings.model_copy(update={"seed": zlib.crc32(f"{settings.seed} {number}".encode())})
         actor = _actor(_Sampler, resources).remote(resources["CPU"], base, start, own, answer_tokens)
+        starting.append(actor.__ray_ready__.remote())
 
         def begin(weights: Mapping[str, torch.Tensor], prompts: Sequence[list[int]], seconds: float) -> Any:
             pending = actor.sample.remote({name: w.detach().cpu() for name, w in weights.items()}, prompts, seconds)
@@ -63,7 +67,10 @@ def samplers(
 
         return begin
 
-    return [helper(number) for number in range(count)]
+    helpers = [helper(number) for number in range(count)]
+    if starting:
+        ray.wait(starting, num_returns=len(starting), timeout=_START_SECONDS)
+    return helpers
 
 
 def _sampled(pending: Any) -> list[Decoded] | None:

@@ -25,12 +25,12 @@ effect_slices = 8
 [train]
 learning_rate = 0.002
 epochs = 1
-max_slices = 400
+max_slices = 630
 [tune]
 trials = 3
 slices = 8
 [grpo]
-max_minutes = 0.15
+max_minutes = 0.08
 [cycles]
 min_gain = 1
 [gate]
