@@ -5,7 +5,7 @@ import json
 from benchmarks.snips import run_on_snips
 
 # Without experiences, every gain is the learning loop's.
-SETTINGS = {"MERA_TRAIN__MAX_MINUTES": "7", "MERA_ROUTING__MAX_SLICES": "700", "MERA_EXPERIENCES__ENABLED": "false"}
+SETTINGS = {"MERA_TRAIN__MAX_MINUTES": "11", "MERA_ROUTING__MAX_SLICES": "700", "MERA_EXPERIENCES__ENABLED": "false"}
 
 
 def main() -> None:
