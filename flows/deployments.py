@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -14,13 +15,14 @@ from prefect.types.entrypoint import EntrypointType
 
 from mera.core.errors import InputError
 from mera.workload.folder import Workload
+from mera.workload.schedule import BEAT_SECONDS
 
 _POLL_SECONDS = 3
 
 
-def next_run(cron: str, timezone: str) -> datetime:
+async def next_run(cron: str, timezone: str) -> datetime:
     try:
-        return asyncio.run(CronSchedule(cron=cron, timezone=timezone).get_dates(n=1))[0]
+        return (await CronSchedule(cron=cron, timezone=timezone).get_dates(n=1))[0]
     except (ValueError, IndexError):
         raise InputError(
             f"--cron {cron!r} never fires. Give minute, hour, day, month and weekday, in quotes: '0 3 * * *'."
@@ -49,4 +51,15 @@ async def serve(workload: Workload, cron: str, timezone: str, announce: Callable
         await runner.aadd_deployment(deployment)
     announce([f"{flow.name}/{name}" for flow in schedules])
     signal.signal(signal.SIGINT, runner.handle_sigterm)
-    await runner.start()
+    beating = asyncio.create_task(_keep_timetable(workload, cron, timezone))
+    try:
+        await runner.start()
+    finally:
+        beating.cancel()
+
+
+async def _keep_timetable(workload: Workload, cron: str, timezone: str) -> None:
+    while True:
+        with suppress(OSError):
+            workload.timetable.write(cron, timezone, await next_run(cron, timezone))
+        await asyncio.sleep(BEAT_SECONDS)

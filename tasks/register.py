@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+from prefect.runtime import flow_run
+
 from mera.core import progress
+from mera.core.errors import brief
 from mera.core.values import digest
+from mera.dashboards.candidate import report_page
 from mera.gate.report import Report
 from mera.tasks.stage import stage
 from mera.workload.plan import Plan
@@ -16,8 +20,16 @@ def register_candidate(plan: Plan, report: Report) -> int:
     path = workload.report_path(digest(report.model_dump(mode="json")))
     report.save(path)
     state, params = workload.states / report.content_hash, workload.settings.for_logging()
-    version = workload.registry().register(state, _local_checks(plan), report, path.stem, params)
-    progress.report("Registering in MLflow", 1, f"version {version}")
+    registry, tags = workload.registry(), {"prefect_run": str(flow_run.id or "")}
+    version = registry.register(state, _local_checks(plan), report, path.stem, params, tags)
+    detail = f"version {version}"
+    try:
+        found = registry.version(str(version))
+        # `mera forget` can't reach MLflow's copy, so it quotes no call.
+        registry.attach(found, "report.html", report_page(workload, registry, found, quotes_calls=False))
+    except Exception as error:  # The version stands without it.
+        detail += f", without its report.html: {brief(error)}"
+    progress.report("Registering in MLflow", 1, detail)
     return version
 
 

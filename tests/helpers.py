@@ -1,9 +1,13 @@
 """Builders for requests, logs and a scripted student."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from mera.core.chat import Reply, Request, ToolCall
 from mera.models.protocol import Completion
@@ -128,6 +132,14 @@ class ScriptedModel:
         answer = self.script(chat[-1].text)
         text, confidence = (answer, -0.01) if isinstance(answer, str) else answer
         return Completion(text, confidence, True, 20, len(text.split()) + 1)
+
+
+def program(name, package):
+    """Its path. Without it a test is skipped, or fails in CI."""
+    if path := shutil.which(name):
+        return path
+    reason = f"{name} is not on PATH. It is in {package}."
+    return pytest.fail(reason) if os.environ.get("CI_REQUIRE_PROGRAMS") else pytest.skip(reason)
 
 
 def mera(*arguments, **options):

@@ -29,5 +29,6 @@ def test_the_wheel_holds_every_source_file_and_takes_no_other_name(tmp_path):
     subprocess.run(command, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    files = (path.relative_to(ROOT) for top in ("mera", "flows", "tasks") for path in (ROOT / top).rglob("*.py"))
+    found = [path for top in ("mera", "flows", "tasks", "dashboards") for path in (ROOT / top).rglob("*.py")]
+    files = (path.relative_to(ROOT) for path in [*found, *ROOT.glob("dashboards/[!_]*/*")])
     assert packed == {"mera/py.typed", *(f"mera/{path.as_posix().removeprefix('mera/')}" for path in files)}

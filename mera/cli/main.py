@@ -36,6 +36,7 @@ _COMMANDS = [
     releases.history,
     scheduling.schedule,
     serving.serve,
+    serving.ui,
     adapters.adapter,
 ]
 

@@ -1,6 +1,5 @@
 """A version's programs, as commands show them and hand them over."""
 
-import difflib
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,14 +46,13 @@ def library_shown(found: "Library | None") -> tuple[Json, list[str]]:
 
 
 def library_changes(old: "Library | None", new: "Library | None") -> tuple[list[Json], list[str]]:
-    before, after = ({p.name: p.source for p in one.programs} if one else {} for one in (old, new))
+    from mera.skills.changes import program_changes
+
     changes, texts = [], []
-    for name in sorted(before.keys() | after.keys()):
-        if (was := before.get(name, "")) != (now := after.get(name, "")):
-            change = "changed" if was and now else "added" if now else "removed"
-            changes.append({"name": name, "change": change, "old": was, "new": now})
-            lines = (line for line in difflib.ndiff(was.splitlines(), now.splitlines()) if not line.startswith("?"))
-            texts.append("\n".join([f"program {name}: {change}", *lines]))
+    for one in program_changes(old, new):
+        was, now = ("\n".join(text for mark, text in one.lines if mark != other) for other in "+-")
+        changes.append({"name": one.name, "change": one.change, "old": was, "new": now})
+        texts.append("\n".join([f"program {one.name}: {one.change}", *map(" ".join, one.lines)]))
     return changes, texts
 
 

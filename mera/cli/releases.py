@@ -19,9 +19,9 @@ _reason = click.option("--reason", default="", help="Why, for the history. Neede
 def status(session: Session) -> None:
     """Show what is live, and what the evidence says of it."""
     from mera.release.changes import stage_text
-    from mera.workload.coverage import coverage
     from mera.workload.releasing import Releases, give_up_on_mlflow_soon
-    from mera.workload.watching import rulings
+    from mera.workload.savings import savings_of
+    from mera.workload.standing import standing_of
 
     give_up_on_mlflow_soon()
     with session.workload() as workload:
@@ -29,8 +29,7 @@ def status(session: Session) -> None:
         if workload.has_registry and not any(text.startswith("MLflow") for text in warnings):
             latest = workload.registry().latest()
         live, snapshot = workload.live.read(), workload.snapshot("never")
-        covered = coverage(workload, snapshot, live.champion) if live.champion else None
-        judged = {released.version: (seen, ruling) for released, seen, ruling in rulings(workload, snapshot, live)}
+        standing, saved = standing_of(workload, snapshot, live), savings_of(workload, snapshot)
     name, uri = workload.settings.workload.name, workload.mlflow_uri
     lines = {alias: f"version {number}" if number else "none" for alias, number in live.aliases.items()}
     if not live.champion:
@@ -38,23 +37,21 @@ def status(session: Session) -> None:
     if live.canary:
         lines["canary"] = stage_text(live.canary).removesuffix(".")
     evidence: Json = {}
-    for alias in ("champion", "canary"):
-        if found := judged.get(live.aliases[alias] or 0):
-            evidence[alias] = found[0].summary() | asdict(found[1])
-            lines[alias] += f". {found[1].reason}"
-    if covered:
+    for alias, (seen, ruling) in standing.judged.items():
+        evidence[alias] = seen.summary() | asdict(ruling)
+        lines[alias] += f". {ruling.reason}"
+    if covered := standing.coverage:
         lines["coverage"] = f"{covered.student_share:.0%} of the last {covered.calls:,} calls"
-        warnings += filter(None, [covered.warning])
-    if live.halted:
-        warnings.append(
-            "The kill switch was used. Nothing is released automatically until a person releases a version."
-        )
+    if saved.served:
+        lines["saved"] = f"about {saved.net:,.2f} dollars on {saved.calls:,} calls, net of training"
+    warnings += standing.warnings
     lines["newest"] = f"version {latest.number}, {latest.verdict}" if latest else "none known"
     lines["MLflow"] = f"model {name} at {uri}"
     value: Json = {**live.aliases, "newest": latest and latest.number, "model_name": name, "mlflow_uri": uri}
     value |= {"canary_share": live.canary and live.canary.share, "evidence": evidence, "warnings": warnings}
     rows = [*lines.items(), *(("WARNING", text) for text in warnings)]
-    session.show(value | {"coverage": covered and asdict(covered)}, "\n".join(f"{a:<9} {b}" for a, b in rows))
+    value |= {"coverage": covered and asdict(covered), "savings": asdict(saved) | {"net": saved.net}}
+    session.show(value, "\n".join(f"{a:<9} {b}" for a, b in rows))
 
 
 @command

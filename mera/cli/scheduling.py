@@ -28,7 +28,7 @@ def schedule(session: Session, cron: str, timezone: str, port: int) -> None:
         services = Services(workload, port)
         from mera.flows.deployments import next_run, serve
 
-        first = next_run(cron, timezone).isoformat()
+        first = asyncio.run(next_run(cron, timezone)).isoformat()
 
         def announce(deployments: list[str]) -> None:
             session.show(

@@ -1,4 +1,4 @@
-"""The command that runs the gateway."""
+"""The commands that run the gateway and the dashboard."""
 
 import click
 
@@ -19,3 +19,13 @@ def serve(session: Session, port: int, host: str, workers: int | None) -> None:
 
     workload = Workload.open(session.folder)
     run_gateway(workload, host, port, workers or workload.settings.gateway.workers, announce)
+
+
+@command
+@click.option("--port", default=8080, type=click.IntRange(0, 65535), show_default=True, help="0 takes a free one.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Beyond loopback, a password is required.")
+def ui(session: Session, port: int, host: str) -> None:
+    """Serve the dashboard: the saving, the evidence, the tapes and the rollback button."""
+    from mera.dashboards.server import serve as run_dashboard
+
+    run_dashboard(session.folder, host, port, lambda url: session.show({"url": url}, f"The dashboard is at {url}"))

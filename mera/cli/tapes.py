@@ -1,6 +1,5 @@
 """Commands that record tapes, show them, and play them again."""
 
-import difflib
 import os
 import textwrap
 from collections import Counter
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from mera.workload.folder import Workload
 
 _OUTCOMES = {True: "succeeded", False: "failed", None: "not judged"}
+_LISTED = ("tape", "split", "scenario", "seed", "calls", "teacher_calls", "success")
 _environment = click.option("--environment", metavar="NAME", help="A built-in one, or module:function.")
 _library = click.option("--library", type=click.Path(path_type=Path), help="Give the agent the programs in this file.")
 
@@ -45,15 +45,15 @@ def _model_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--limit", type=click.IntRange(1, 10**9), default=20, help="Of the lake's tapes. The default is 20.")
 def listing(session: Session, files: tuple[str, ...], failed: bool, limit: int) -> None:
     """List the lake's newest tapes, or the tapes in these files and folders."""
-    from mera.workload.tapes import list_tapes
+    from mera.workload.tape_search import list_tapes
 
     if files:
         loaded = ((path, _load(path)) for path in _files(session, files))
         rows = [{"tape": str(path)} | _summary(tape) for path, tape in loaded if not failed or tape.success is False]
     else:
         with session.workload() as workload:
-            rows = list_tapes(workload.snapshot("if needed"), limit, failed)
-    shown = [{key: "" if value is None else value for key, value in row.items()} for row in rows]
+            rows = list_tapes(workload.snapshot("if needed"), limit, marked_bad="success" if failed else None)
+    shown = [{key: "" if value is None else value for key, value in row.items() if key in _LISTED} for row in rows]
     session.show(rows, table_text(shown) if rows else "No tapes.")
 
 
@@ -70,11 +70,10 @@ def show(session: Session, name: str) -> None:
 @click.argument("new")
 def diff(session: Session, old: str, new: str) -> None:
     """Show where two tapes differ."""
-    from mera.episodes.differences import gist
+    from mera.episodes.differences import aligned
 
     before, after = _open(session, old), _open(session, new)
-    matcher = difflib.SequenceMatcher(None, [*map(gist, before.steps)], [*map(gist, after.steps)], autojunk=False)
-    changes = [(range(a, b), range(c, d)) for tag, a, b, c, d in matcher.get_opcodes() if tag != "equal"]
+    changes = [(removed, added) for same, removed, added in aligned(before.steps, after.steps) if not same]
     first = min(changes[0][0].start, changes[0][1].start) if changes else None
     lines = ["The steps are the same." if first is None else f"The tapes part at step {first}."]
     for removed, added in changes:
@@ -265,19 +264,16 @@ def _summary(tape: "Tape") -> Json:
 
 
 def _whole(tape: "Tape") -> Json:
-    steps = [step.model_dump() | {"served_by": _author(tape, index)} for index, step in enumerate(tape.steps)]
+    from mera.episodes.tape import author_of
+
+    steps = [step.model_dump() | {"served_by": author_of(tape, index)} for index, step in enumerate(tape.steps)]
     return {"id": tape.id, "parent": tape.parent, "library": tape.library} | _summary(tape) | {"steps": steps}
 
 
-def _author(tape: "Tape", index: int) -> str | None:
-    step = tape.steps[index]
-    if step.kind == "observation" or step.call is None:
-        return "edit" if step.edited else None
-    return " > ".join(step.stack) or tape.calls[step.call].served_by
-
-
 def _step_text(tape: "Tape", index: int) -> str:
-    step, author = tape.steps[index], _author(tape, index)
+    from mera.episodes.tape import author_of
+
+    step, author = tape.steps[index], author_of(tape, index)
     who = f"  [{', '.join(filter(None, (step.agent, step.node, author)))}]" if author else ""
     return f"{index:>3}  {textwrap.indent(str(step), ' ' * 7).lstrip()}{who}"
 

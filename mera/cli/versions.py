@@ -1,25 +1,49 @@
 """Commands that inspect registered versions."""
 
+from pathlib import Path
 from statistics import mode
 
 import click
 
 from mera.cli.reports import analysis_text, evidence_text, report_text, scores_text
 from mera.cli.session import Session, command
-from mera.core.errors import InputError
+from mera.core.errors import InputError, MeraError, brief
+from mera.core.stored import atomic
 
 
 @command
 @click.argument("version", required=False)
-def report(session: Session, version: str | None) -> None:
+@click.option("--html", is_flag=True, help="Write its page as one file, report-VERSION.html.")
+@click.option("--out", type=click.Path(path_type=Path, dir_okay=False), help="Write that page to this file instead.")
+def report(session: Session, version: str | None, html: bool, out: Path | None) -> None:
     """Show the gate's evidence for a version, by number or alias. The default is the newest."""
     from mera.gate.report import Report
 
+    if html and version and version.endswith((".html", ".htm")):
+        raise InputError(f"--html takes no file. To name one, use --out {version}.")
     with session.workload() as workload:
-        found = workload.registry().version(version)
+        registry = workload.registry()
+        found = registry.version(version)
         stored = Report.load(workload.report_path(found.report_id))
+        if html or out:
+            from mera.dashboards.candidate import report_page
+
+            page = report_page(workload, registry, found, quotes_calls=True)
+    if html or out:
+        _write_page(session, found.number, page, out or Path(f"report-{found.number}.html"))
+        return
     parts = (report_text(found.number, stored), evidence_text(stored), analysis_text(stored))
     session.show(stored.model_dump(mode="json"), "\n\n".join(filter(None, parts)))
+
+
+def _write_page(session: Session, version: int, page: str, path: Path) -> None:
+    try:
+        with atomic(path) as temporary:
+            temporary.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise MeraError(f"{path} can't be written: {brief(error)}. Name another file with --out.") from error
+    text = f"Wrote {path}. It quotes the calls that the version got wrong: read it before sharing."
+    session.show({"version": version, "path": str(path.resolve())}, text)
 
 
 @command

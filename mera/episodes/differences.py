@@ -1,5 +1,6 @@
 """Where two tapes part."""
 
+import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -35,6 +36,12 @@ def gist(step: Step) -> str:
     if step.kind == "action" and step.tool and (parsed := ToolCall(step.tool, step.text).parsed) is not None:
         return f"action {step.tool}: {dumps(dict(sorted(parsed.items())))}"
     return str(step)
+
+
+def aligned(old: Sequence[Step], new: Sequence[Step]) -> list[tuple[bool, range, range]]:
+    """Runs of steps that cover both tapes, each with whether it is the same in the two."""
+    matcher = difflib.SequenceMatcher(None, [*map(gist, old)], [*map(gist, new)], autojunk=False)
+    return [(tag == "equal", range(a, b), range(c, d)) for tag, a, b, c, d in matcher.get_opcodes()]
 
 
 def step_difference(recorded: Sequence[Step], replayed: Sequence[Step], start: int = 0) -> Difference | None:

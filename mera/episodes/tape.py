@@ -132,3 +132,11 @@ class Tape(Document, frozen=True):
             if step.call not in range(len(self.calls)) and (step.call is not None or step.kind != "observation"):
                 raise ValueError(f"step {index} comes from call {step.call}, which the tape lacks")
         return self
+
+
+def author_of(tape: Tape, index: int) -> str | None:
+    """Who made a step: a program, whoever served its call, or an edit. None for the environment."""
+    step = tape.steps[index]
+    if step.kind == "observation" or step.call is None:
+        return "edit" if step.edited else None
+    return " > ".join(step.stack) or tape.calls[step.call].served_by

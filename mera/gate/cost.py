@@ -1,6 +1,6 @@
 """What a set of outcomes costs, against always asking the teacher."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from pydantic import Field
@@ -13,6 +13,19 @@ ATTEMPT_COST = 0.1
 """The paper's rule: a student's attempt costs a tenth of a teacher's call."""
 
 
+class Tokens(Record, frozen=True):
+    """A mean for each call."""
+
+    input_tokens: float
+    cached_tokens: float
+    output_tokens: float
+
+    @classmethod
+    def of(cls, weighted: Iterable[tuple[float, Usage]], calls: float) -> "Tokens":
+        pairs = list(weighted)
+        return cls(**{name: sum(w * getattr(usage, name) for w, usage in pairs) / calls for name in cls.model_fields})
+
+
 class Prices(Record, frozen=True):
     teacher_input: float = Field(2.5, ge=0, description="Dollars per million tokens, as are the next four.")
     teacher_cached_input: float = Field(1.25, ge=0, description="For input that the teacher had cached.")
@@ -23,12 +36,12 @@ class Prices(Record, frozen=True):
     hosting_per_hour: float = Field(0, ge=0, description="Dollars for serving the student, beyond its tokens' price.")
     model: str | None = Field(None, description="Whose list prices fill in unset teacher prices. Unset: the teacher's.")
 
-    def teacher(self, usage: Usage) -> float:
+    def teacher(self, usage: Usage | Tokens) -> float:
         fresh = usage.input_tokens - usage.cached_tokens
         sent = fresh * self.teacher_input + usage.cached_tokens * self.teacher_cached_input
         return (sent + usage.output_tokens * self.teacher_output) / 1e6
 
-    def student(self, usage: Usage) -> float:
+    def student(self, usage: Usage | Tokens) -> float:
         return (usage.input_tokens * self.student_input + usage.output_tokens * self.student_output) / 1e6
 
 
@@ -38,14 +51,14 @@ def teacher_dollars(outcomes: Sequence[Outcome], prices: Prices) -> float:
 
 def cascade_dollars(outcomes: Sequence[Outcome], prices: Prices) -> float:
     attempts = sum(o.weight * prices.student(o.student_usage) for o in outcomes if o.student_usage)
-    return attempts + sum(weight * prices.teacher(usage) for weight, usage in _fallback_usage(outcomes))
+    return attempts + sum(weight * prices.teacher(usage) for weight, usage in fallback_usage(outcomes))
 
 
 def cost_ratio(outcomes: Sequence[Outcome], prices: Prices) -> float:
     return cascade_dollars(outcomes, prices) / teacher_dollars(outcomes, prices)
 
 
-def _fallback_usage(outcomes: Sequence[Outcome]) -> Iterator[tuple[float, Usage]]:
+def fallback_usage(outcomes: Sequence[Outcome]) -> Iterator[tuple[float, Usage]]:
     """A turn that the student took never reached the teacher, so the teacher can't have cached it."""
     warm: dict[str, int] = {}
     missed: set[str] = set()

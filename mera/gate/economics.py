@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from mera.core.stored import Record
-from mera.gate.cost import Prices, cascade_dollars, teacher_dollars
+from mera.gate.cost import Prices, Tokens, cascade_dollars, fallback_usage, teacher_dollars
 from mera.gate.estimates import by_tape
-from mera.gate.replay import Outcome, share
+from mera.gate.replay import Outcome
 
 
 class SolvedCost(Record, frozen=True):
@@ -17,13 +16,30 @@ class SolvedCost(Record, frozen=True):
     teacher: float | None
 
 
-@dataclass(frozen=True)
-class Upkeep:
+class Upkeep(Record, frozen=True):
     """What it takes to keep a state in production."""
 
     holdout: float = 0
     audit_share: float = 0
     calls_per_day: float | None = None
+
+
+class Basis(Record, frozen=True):
+    """All that break-even rests on, but for the prices."""
+
+    always_teacher: Tokens
+    fallback: Tokens
+    """What the teacher still uses behind the state."""
+    served: Tokens
+    """What it would have used for the calls that the state answers."""
+    student: Tokens
+    seconds: float
+    paid: float
+    upkeep: Upkeep
+
+    def avoided(self, prices: Prices) -> float:
+        """The teacher's dollars, for each call of any kind."""
+        return prices.teacher(self.always_teacher) - prices.teacher(self.fallback)
 
 
 class BreakEven(Record, frozen=True):
@@ -38,6 +54,7 @@ class BreakEven(Record, frozen=True):
     calls: int | None
     """None where it never pays, or that can't be known."""
     days: float | None
+    basis: Basis
 
 
 def cost_per_solved(outcomes: Sequence[Outcome], prices: Prices) -> SolvedCost:
@@ -54,19 +71,33 @@ def cost_per_solved(outcomes: Sequence[Outcome], prices: Prices) -> SolvedCost:
 def break_even(outcomes: Sequence[Outcome], prices: Prices, seconds: float, paid: float, upkeep: Upkeep) -> BreakEven:
     """`paid` is what the teacher charged during the cycles."""
     calls = sum(outcome.weight for outcome in outcomes)
-    saving = (teacher_dollars(outcomes, prices) - cascade_dollars(outcomes, prices)) / calls
+    basis = Basis(
+        always_teacher=Tokens.of(((o.weight, o.teacher_usage) for o in outcomes), calls),
+        fallback=Tokens.of(fallback_usage(outcomes), calls),
+        served=Tokens.of(((o.weight, o.teacher_usage) for o in outcomes if o.served), calls),
+        student=Tokens.of(((o.weight, o.student_usage) for o in outcomes if o.student_usage), calls),
+        seconds=seconds,
+        paid=paid,
+        upkeep=upkeep,
+    )
+    return break_even_at(basis, prices)
+
+
+def break_even_at(basis: Basis, prices: Prices) -> BreakEven:
+    upkeep, saving = basis.upkeep, basis.avoided(prices) - prices.student(basis.student)
     # An audit asks the teacher twice: for a key, and to see whether it agrees with itself.
-    audits = 2 * upkeep.audit_share * share(outcomes, lambda o: o.served * prices.teacher(o.teacher_usage))
+    audits = 2 * upkeep.audit_share * prices.teacher(basis.served)
     hosting, daily = prices.hosting_per_hour * 24, upkeep.calls_per_day
     net = None if hosting and not daily else (1 - upkeep.holdout) * (saving - audits) - hosting / (daily or 1)
-    compute = seconds / 3600 * prices.training_per_hour
-    needed = math.ceil((compute + paid) / net) if net and net > 0 else None
+    compute = basis.seconds / 3600 * prices.training_per_hour
+    needed = math.ceil((compute + basis.paid) / net) if net and net > 0 else None
     return BreakEven(
         compute_dollars=compute,
-        teacher_dollars=paid,
+        teacher_dollars=basis.paid,
         hosting_dollars_per_day=hosting,
         calls_per_day=daily,
         net_saving_per_1000_calls=None if net is None else net * 1000,
         calls=needed,
         days=needed / daily if needed is not None and daily else None,
+        basis=basis,
     )

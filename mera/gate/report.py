@@ -14,6 +14,7 @@ from mera.gate.programs import ProgramEvidence
 from mera.gate.replay import Outcome, share
 from mera.gate.whole_tasks import EpisodeTest
 from mera.models.teacher_budget import Spend
+from mera.skills.revising import SkillChange
 from mera.teaching.replay import TeachingFacts
 from mera.traces.dataset import Dataset
 
@@ -141,6 +142,12 @@ class Report(Scores, Document, frozen=True):
     """Where the cycle had a sleep stage. Every other figure is of the state without its library."""
     chain: ChainReport | None = None
     """Where the cycle distilled a team. It has a verdict of its own."""
+
+    @property
+    def skill_changes(self) -> list[tuple[int, SkillChange]]:
+        """Each with its cycle, up to the one that was chosen."""
+        chosen = next((facts.cycle for facts in self.cycles if facts.chosen), 0)
+        return [(facts.cycle, one) for facts in self.cycles if facts.cycle <= chosen for one in facts.skill_changes]
 
 
 def with_second_answers(scores: Scores, outcomes: Mapping[str, Outcome], again: Mapping[str, bool]) -> Scores:

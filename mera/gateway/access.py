@@ -17,7 +17,7 @@ class Access:
         self.keys = [os.fsencode(key) for key in os.environ.get(variable, "").replace(",", " ").split()]
 
     def require_keys_for(self, host: str) -> None:
-        if not self.keys and not _is_loopback(host):
+        if not self.keys and not is_loopback(host):
             raise InputError(
                 f"On {host or 'every address'}, anyone could spend the teacher's key, so API keys are required. "
                 f"Put them in {self._variable}, separated by commas."
@@ -29,19 +29,19 @@ class Access:
             offered = (headers.get("Authorization", "").rpartition(" ")[2], headers.get("x-api-key", ""))
             if not any(hmac.compare_digest(os.fsencode(text), key) for text in offered for key in self.keys):
                 raise RequestError(401, "The API key is missing, or is not one of this gateway's.")
-        elif "Origin" in headers and not _is_loopback(_host_of(headers["Origin"])):
+        elif "Origin" in headers and not is_loopback(host_of(headers["Origin"])):
             # Any page in the user's browser can reach loopback.
             raise RequestError(403, f"Web pages may call this gateway only with an API key. Set {self._variable}.")
 
 
-def _host_of(url: str) -> str:
+def host_of(url: str) -> str:
     try:
         return urlsplit(url).hostname or ""
     except ValueError:
         return ""
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,5 +1,6 @@
 """Prometheus metrics, summed over the gateway's processes."""
 
+import ctypes
 import zlib
 from bisect import bisect_left
 from collections import Counter
@@ -39,6 +40,10 @@ class Metrics:
         self._slots, self._index = slots, index
         # A worker that replaces a dead one carries its counts on, so that the sums never fall.
         self._values = Counter({key: n for key, n in self._read(index).items() if key not in _GAUGES})
+
+    @classmethod
+    def unshared(cls) -> "Metrics":
+        return cls([ctypes.create_string_buffer(SLOT_BYTES)], 0)
 
     def count(self, name: str, *labels: str) -> None:
         self._values["|".join((name, *labels))] += 1

@@ -2,9 +2,7 @@
 
 import logging
 import multiprocessing
-import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +11,7 @@ from typing import Any
 
 from mera.core.errors import InputError, MeraError, brief
 from mera.gateway.access import Access
+from mera.gateway.listening import listen, url_of
 from mera.gateway.metrics import SLOT_BYTES, Metrics
 from mera.gateway.teacher import require_teacher
 from mera.gateway.worker import STOP_SECONDS, log_to_stderr, run_worker
@@ -59,10 +58,9 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
         process.start()
         return process
 
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         processes, started = [start(index) for index in range(workers)], time.monotonic()
-        address = f"[{host}]" if ":" in host else host
-        announce(f"http://{address}:{listener.getsockname()[1]}/v1")
+        announce(f"{url_of(host, listener)}/v1")
         _repeat(follow, _FOLLOW_SECONDS, "not_following", "MLflow's aliases can't be followed", metrics, stopping)
         _repeat(absorb, _ABSORB_SECONDS, "not_absorbing", "Calls are waiting in the journal", metrics, stopping)
         _repeat(judge, _ABSORB_SECONDS, "not_watching", "Live evidence can't be judged", metrics, stopping)
@@ -85,17 +83,6 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
         absorb()
     except (OSError, MeraError) as error:
         logger.error("Calls are waiting in the journal: %s. The next command that can will store them.", brief(error))
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
-    except OSError as error:
-        raise MeraError(
-            f"Can't listen on {host}, port {port}: {os.strerror(error.errno or 0)}. Change --port."
-        ) from error
 
 
 def _repeat(

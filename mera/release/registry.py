@@ -1,13 +1,16 @@
 """A workload's registered model in MLflow: one run and one version per candidate, and the aliases."""
 
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from importlib.metadata import version as installed_version
 from pathlib import Path
 
 import mlflow.pyfunc
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from mera.core.errors import InputError
@@ -27,6 +30,19 @@ class Version:
     report_id: str
     parent: str
     forced_because: str
+    prefect_run: str
+    run_id: str
+    created: datetime
+
+    @classmethod
+    def of(cls, stored: ModelVersion) -> "Version":
+        names = ("verdict", "reason", "content_hash", "report_id", "parent", "forced_because", "prefect_run")
+        return cls(
+            number=int(stored.version),
+            **{name: stored.tags.get(name, "") for name in names},
+            run_id=str(stored.run_id),
+            created=datetime.fromtimestamp(stored.creation_timestamp / 1000, UTC),
+        )
 
     @property
     def may_serve(self) -> bool:
@@ -45,7 +61,13 @@ class Registry:
         self._artifacts = artifacts
 
     def register(
-        self, state: Path, plugin_paths: list[Path], report: Report, report_id: str, params: dict[str, str]
+        self,
+        state: Path,
+        plugin_paths: list[Path],
+        report: Report,
+        report_id: str,
+        params: dict[str, str],
+        more_tags: Mapping[str, str] | None = None,
     ) -> int:
         """A report that is registered already keeps its version, so a retry or a resumed cycle adds none."""
         client = self._client
@@ -59,6 +81,7 @@ class Registry:
             "data_snapshot": report.snapshot,
             "content_hash": report.content_hash,
             "report_id": report_id,
+            **(more_tags or {}),
         }
         run = client.create_run(self._experiment(), tags=tags, run_name=report.content_hash[:12]).info
         figures = {key: value for key, value in report if isinstance(value, int | float)}
@@ -88,17 +111,22 @@ class Registry:
         )
         return int(created.version)
 
+    def attach(self, version: Version, name: str, text: str) -> None:
+        self._client.log_text(version.run_id, text, name)
+
+    def experiment_of(self, version: Version) -> str:
+        return str(self._client.get_run(version.run_id).info.experiment_id)
+
     def fetch(self, version: Version, state: Path, report: Path) -> None:
         """Copy a version that was made on another machine out of MLflow's artifact store."""
         if state.exists() and report.exists():
             return
-        run = str(self._client.get_model_version(self._name, str(version.number)).run_id)
         state.parent.mkdir(parents=True, exist_ok=True)
         report.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=state.parent, prefix=".") as scratch:
             for source, target in ((f"model/data/{state.name}", state), ("report.json", report)):
                 if not target.exists():
-                    Path(self._client.download_artifacts(run, source, scratch)).rename(target)
+                    Path(self._client.download_artifacts(version.run_id, source, scratch)).rename(target)
 
     def aliases(self) -> dict[str, int | None]:
         return self.model()[1]
@@ -125,15 +153,20 @@ class Registry:
         )
         return self._get(int(found[0].version)) if found else None
 
-    def numbers_by_state(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        token = None
+    def versions(self) -> list[Version]:
+        """Newest first."""
+        found, token = list[Version](), None
         while True:
             page = self._client.search_model_versions(f"name = '{self._name}'", page_token=token)
-            for version in page:
-                found.setdefault(version.tags.get("content_hash", ""), []).append(int(version.version))
+            found += map(Version.of, page)
             if not (token := page.token):
-                return found
+                return sorted(found, key=lambda version: -version.number)
+
+    def numbers_by_state(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for version in self.versions():
+            found.setdefault(version.content_hash, []).append(version.number)
+        return found
 
     def version(self, name: str | None) -> Version:
         """By number or alias. None is the newest."""
@@ -149,18 +182,11 @@ class Registry:
 
     def _get(self, number: int) -> Version | None:
         try:
-            tags = self._client.get_model_version(self._name, str(number)).tags
+            return Version.of(self._client.get_model_version(self._name, str(number)))
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return None
-        return Version(
-            number,
-            *(
-                tags.get(key, "")
-                for key in ("verdict", "reason", "content_hash", "report_id", "parent", "forced_because")
-            ),
-        )
 
     def _exists(self) -> bool:
         return bool(self._client.search_registered_models(f"name = '{self._name}'"))

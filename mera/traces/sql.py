@@ -2,6 +2,7 @@
 
 import glob
 import uuid
+from collections.abc import Collection
 
 import duckdb
 
@@ -13,6 +14,37 @@ from mera.traces.schemas import SCHEMAS
 PLACE = "row_number() OVER (ORDER BY timestamp NULLS FIRST, position)"
 """A call's place in the traffic. One with no time can't be shown to be recent, so it counts as oldest."""
 _RETRY_MINUTES = 10
+
+
+def attached(calls: str = "_calls", links: str = "_links", feedback: str = "_feedback") -> str:
+    """A query for the feedback, each with its `slice_id` and `tape_id`, as far as these tables tell."""
+    return f"""
+    WITH names AS (SELECT unnest([span, "call"]) AS name FROM {feedback}), hit AS MATERIALIZED (
+        SELECT id, span, response_id, c.position FROM {calls} c
+        WHERE id IN (FROM names) OR span IN (FROM names) OR response_id IN (FROM names)
+    ), near AS MATERIALIZED (
+        SELECT id, tape_id, trace FROM {links}
+        WHERE id IN (SELECT id FROM hit) OR tape_id IN (SELECT tape FROM {feedback})
+           OR trace IN (SELECT trace FROM {feedback})
+    ), named AS (
+        SELECT id, hit.position, tape_id, unnest([id, span, response_id]) AS name FROM hit JOIN near USING (id)
+    ),
+    -- A response's id may be shared, so the call that came in the same record goes first.
+    aimed AS (SELECT *, if(span IN (SELECT span FROM hit), span, coalesce("call", span)) AS target FROM {feedback})
+    SELECT f.* EXCLUDE (tape_id, target), c.id AS slice_id,
+           coalesce(c.tape_id, t.tape_id, own.tape_id, f.tape_id) AS tape_id
+    FROM aimed f
+    LEFT JOIN (SELECT DISTINCT ON (name) * FROM named ORDER BY name, position DESC) c ON c.name = f.target
+    LEFT JOIN (SELECT DISTINCT tape_id FROM near) own ON own.tape_id = f.tape
+    LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM near GROUP BY trace) t ON t.trace = f.trace
+    WHERE f.name IS NOT NULL
+    """
+
+
+def at_positions(positions: Collection[int | None]) -> str:
+    """A condition on `_calls` that lets a query skip the files which lack these. None stands for one not known."""
+    return "true" if None in positions else f"_calls.position IN ({', '.join(map(str, positions)) or 'NULL'})"
+
 
 _VIEWS = f"""
 CREATE VIEW _slices AS
@@ -41,22 +73,7 @@ SELECT _slices.* REPLACE (request::JSON AS request, output::JSON AS output, verd
                           greatest(retries, tries, 0) AS retries)
 FROM _slices LEFT JOIN _tries USING (id);
 
-CREATE VIEW _attached AS
-WITH calls AS (SELECT id, span, response_id, c.position, tape_id, trace FROM _calls c JOIN _links USING (id)),
-named AS (SELECT id, position, tape_id, unnest([id, span, response_id]) AS name FROM calls),
--- A response's id may be shared, so the call that came in the same record goes first.
-aimed AS (SELECT *, if(span IN (SELECT span FROM calls), span, coalesce("call", span)) AS target FROM _feedback)
-SELECT f.* EXCLUDE (tape_id, target), c.id AS slice_id,
-       coalesce(c.tape_id, t.tape_id, own.tape_id, f.tape_id) AS tape_id
-FROM aimed f
-LEFT JOIN (
-    SELECT DISTINCT ON (name) * FROM named WHERE name IN (SELECT target FROM aimed)
-    ORDER BY name, position DESC
-) c ON c.name = f.target
-LEFT JOIN (SELECT DISTINCT tape_id FROM calls) own ON own.tape_id = f.tape
-LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM calls GROUP BY trace) t ON t.trace = f.trace
-WHERE f.name IS NOT NULL;
-
+CREATE VIEW _attached AS {attached()};
 CREATE VIEW feedback AS SELECT slice_id, tape_id, name, score, value, comment, timestamp, source FROM _attached;
 CREATE VIEW audits AS SELECT * EXCLUDE (id) FROM _audits;
 CREATE VIEW quarantine AS SELECT source, reason, text, timestamp FROM _quarantine WHERE reason IS NOT NULL;

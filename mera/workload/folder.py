@@ -30,6 +30,8 @@ from mera.traces.signing import has_unsigned, with_signatures
 from mera.traces.sources import Source, find_sources
 from mera.verify.plugins import search_in
 from mera.workload.lineage import Lineage
+from mera.workload.mistakes import Mistakes
+from mera.workload.schedule import Timetable
 from mera.workload.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -129,6 +131,14 @@ class Workload:
     @property
     def lineage(self) -> Lineage:
         return Lineage(self.store / "lineage")
+
+    @property
+    def mistakes(self) -> Mistakes:
+        return Mistakes(self.store / "mistakes")
+
+    @property
+    def timetable(self) -> Timetable:
+        return Timetable(self.store / "schedule.json")
 
     @property
     def disabled(self) -> Disabled:

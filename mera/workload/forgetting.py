@@ -45,6 +45,7 @@ def forget_in(workload: Workload, selection: Selection, *, dry_run: bool) -> For
             if found.slice_ids:  # All of it: a distilled answer may quote any call that the teacher was shown.
                 clear_cache(cache_in(workload.store))
             shutil.rmtree(workload.replays, ignore_errors=True)  # Answers copy from their requests.
+            workload.mistakes.forget(found.slice_ids)
             found = forget(workload.lake, selection)
     return Forgetting(len(found.slice_ids), found.tapes, found.quarantined, found.feedback, states, dry_run)
 

@@ -1,6 +1,5 @@
 """What a cycle would make of the lake, found by the cycle's own rules but with no training and no download."""
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -18,6 +17,7 @@ from mera.models.student import local_copy
 from mera.skills.mining import build_skillbook
 from mera.traces.dataset import Dataset, commonest_teacher
 from mera.traces.lake import Snapshot
+from mera.traces.quarantine import count_by_reason
 from mera.traces.sql import connect
 from mera.train.examples import example_of
 from mera.verify.agreement import shape_of
@@ -112,7 +112,6 @@ def _count(snapshot: Snapshot, priced: Priced) -> Inspection:
     with connect(snapshot) as db:
         totals = db.sql(_TOTALS).fetchall()
         ((tapes,),) = db.sql("SELECT count(DISTINCT tape_id) FROM _slices WHERE served_by = 'teacher'").fetchall()
-        reasons = Counter(re.split(r": | \(", why)[0] for (why,) in db.sql("SELECT reason FROM quarantine").fetchall())
         db.execute("SELECT signature, output FROM _slices WHERE served_by = 'teacher'")
         while rows := db.fetchmany(10_000):
             for signature, output in rows:
@@ -128,7 +127,7 @@ def _count(snapshot: Snapshot, priced: Priced) -> Inspection:
         priced.note: calls and priced.note,
     }
     spend = sum(one.spend for one in facts)
-    return Inspection(calls, tapes, spend, facts, dict(reasons.most_common()), list(filter(notes.get, notes)))
+    return Inspection(calls, tapes, spend, facts, count_by_reason(snapshot), list(filter(notes.get, notes)))
 
 
 def _verifiers(workload: Workload, found: Inspection) -> Verifiers:

@@ -40,7 +40,8 @@ def give_up_on_mlflow_soon() -> None:
 class Releases:
     """Releases take turns under one lock. A rollback takes no turn, and any release that it overtakes fails."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, who: str = "") -> None:
+        self._who = who or whoever_runs_this()
         self._workload, self._record, self._settings = workload, workload.live, workload.settings.release
 
     @cached_property
@@ -48,10 +49,10 @@ class Releases:
         return self._workload.registry()
 
     def promote(self, name: str, reason: str = "", *, force: bool = False) -> Outcome:
-        return self._release(self._promote, name, whoever_runs_this(), reason, force)
+        return self._release(self._promote, name, self._who, reason, force)
 
     def start_canary(self, name: str, reason: str = "", *, force: bool = False) -> Outcome:
-        return self._release(self._start, name, whoever_runs_this(), reason, force)
+        return self._release(self._start, name, self._who, reason, force)
 
     def offer(self, version: int) -> str:
         """A cycle's last step."""
@@ -83,7 +84,7 @@ class Releases:
 
         if not self._record.path.exists():  # Until it is first read, only MLflow knows what is live.
             self.catch_up()
-        live = self._record.update(decide, whoever_runs_this(), reason)
+        live = self._record.update(decide, self._who, reason)
         text = f"Nothing changed. {unchanged}" if unchanged or not live.event else live.event.text
         return Outcome(live, text, not unchanged, self.catch_up())
 

@@ -39,6 +39,7 @@ def build_report(course: Course, judged: Judged, trials: Sequence[TrialFacts], n
     again = second_answers(slices, plan.teacher, plan.verifiers.check(), plan.grading.grade)
     scores = with_second_answers(score(list(outcomes.values()), prices), outcomes, again.passed)
     analysis = _analyse(course, judged.judgement, outcomes, arms)
+    plan.workload.mistakes.record(judged.content_hash, slices, outcomes, analysis.false_accepts)
     teacher, asked = None, len(judged.again.passed) + len(again.passed)
     if plan.teacher:
         teacher = TeacherFacts(replay=course.taught.facts, spend=plan.teacher.spend, asked_again=asked)
@@ -106,7 +107,11 @@ def _analyse(course: Course, judgement: Judgement, outcomes: dict[str, Outcome],
     others["exact_cache"] = exact_cache(slices, plan.data.repeats, plan.grading)
     if arms:
         others["untrained_student"] = with_hindsight(arms["skills"], settings.gate.max_quality_drop)
-    upkeep = Upkeep(settings.gateway.holdout, settings.release.audit_share, plan.data.calls_per_day)
+    upkeep = Upkeep(
+        holdout=settings.gateway.holdout,
+        audit_share=settings.release.audit_share,
+        calls_per_day=plan.data.calls_per_day,
+    )
     paid_for = break_even(own, prices, *plan.spent(), upkeep)
     return analyse(outcomes, [outcome for _, outcome in report], others, arms, prices, paid_for)
 

@@ -49,6 +49,13 @@ class GatewaySettings(Record, frozen=True):
     student_timeout_seconds: float = Field(20, gt=0, description="Past it, the teacher answers.")
 
 
+class UiSettings(Record, frozen=True):
+    password_env: str = Field("MERA_UI_PASSWORD", description="The variable that holds the dashboard's password.")
+    gateway_url: str | None = Field(None, pattern=r"^https?://", description="A gateway whose health it should show.")
+    mlflow_url: str | None = Field(None, pattern=r"^https?://", description="For links. Unset: services.mlflow_uri.")
+    prefect_url: str | None = Field(None, pattern=r"^https?://", description="Likewise, for services.prefect_api_url.")
+
+
 class ServiceSettings(Record, frozen=True):
     mlflow_uri: str | None = Field(None, description="A tracking server. Unset: SQLite in the workload's folder.")
     prefect_api_url: str | None = Field(None, description="A Prefect server. Unset: mera runs its own.")
@@ -80,18 +87,19 @@ class Settings(Record, frozen=True):
     release: ReleaseSettings = ReleaseSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     gateway: GatewaySettings = GatewaySettings()
+    ui: UiSettings = UiSettings()
     remote: RemoteSettings = RemoteSettings()
     prices: Prices = Prices()
     services: ServiceSettings = ServiceSettings()
 
     def for_logging(self) -> dict[str, str]:
         """The settings, without the services' addresses or any password in the teacher's."""
-        hidden = ("services.", "release.webhook_url")
+        hidden = ("services.", "ui.", "release.webhook_url")
         values = ((f"{name}.{key}", value) for name, section in self for key, value in section)
-        return {name: _without_login(str(value)) for name, value in values if not name.startswith(hidden)}
+        return {name: without_login(str(value)) for name, value in values if not name.startswith(hidden)}
 
 
-def _without_login(text: str) -> str:
+def without_login(text: str) -> str:
     scheme, separator, rest = text.partition("://")
     return scheme + separator + rest.rpartition("@")[2].partition("?")[0]
 

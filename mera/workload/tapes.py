@@ -1,6 +1,8 @@
 """The lake's tapes, read back as `Tape`s."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import orjson
 
@@ -10,38 +12,53 @@ from mera.core.slices import Usage
 from mera.core.values import Json
 from mera.episodes.tape import Call, Step, Tape
 from mera.traces.lake import Snapshot
-from mera.traces.sql import PLACE, connect
+from mera.traces.sql import at_positions, attached, connect
 from mera.traces.tapes import named_tape
 
-_OUTCOMES = "SELECT tape_id, min(score) > 0 AS success FROM feedback WHERE name = 'success' GROUP BY tape_id"
-_LIST = f"""
-WITH calls AS (
-    SELECT tape_id, split, served_by, scenario, seed, {PLACE} AS place FROM _calls JOIN _links USING (id)
-), tapes AS (
-    SELECT tape_id, min(split) AS split, min(scenario) AS scenario, min(seed) AS seed, count(*) AS calls,
-           count(*) FILTER (served_by = 'teacher') AS teacher_calls, max(place) AS place
-    FROM calls GROUP BY tape_id
-)
-SELECT tape_id AS tape, split, scenario, seed, calls, teacher_calls, success
-FROM tapes LEFT JOIN ({_OUTCOMES}) USING (tape_id)
-WHERE NOT $failed OR NOT success ORDER BY place DESC LIMIT $limit
+THUMBS = "thumbs"
+"""The name of the feedback that the dashboard gives."""
+_PART = """
+CREATE OR REPLACE TABLE part AS
+SELECT held.*, _calls.position, timestamp, span, response_id, served_by, scenario, seed, turn
+FROM _calls JOIN held USING (id) WHERE {}
+"""
+_GIVEN = f"""
+CREATE OR REPLACE TABLE given AS SELECT slice_id, tape_id, name, score, value, comment, timestamp
+FROM ({attached("part", "part")}) WHERE tape_id IN (SELECT tape_id FROM part)
 """
 _CALLS = """
-SELECT request, output, served_by, input_tokens, output_tokens, cached_tokens, usage_estimated,
-       defect, agent, node, scenario, seed
-FROM _calls c JOIN _links USING (id) WHERE tape_id = ?
-ORDER BY turn NULLS LAST, depth, timestamp, c.position
+SELECT _calls.* EXCLUDE (instructions, user_lines), split FROM _calls JOIN held USING (id) WHERE {}
+ORDER BY turn NULLS LAST, depth, timestamp, _calls.position
 """
+_FACTS = ("id", "timestamp", "split", "model", "route", "reason", "version", "seconds", "cost")
 
 
-def list_tapes(snapshot: Snapshot, limit: int, failed: bool) -> list[Json]:
-    """Newest first."""
-    with connect(snapshot) as db:
-        rows: list[Json] = db.sql(_LIST, params={"limit": limit, "failed": failed}).to_arrow_table().to_pylist()
-    return rows
+@dataclass(frozen=True)
+class Recorded:
+    tape: Tape
+    facts: list[Json]
+    """For each call, what the lake knows of it beside what was said."""
+    feedback: list[Json]
+
+
+def gather(db: Any, condition: str, parameters: Sequence[object]) -> str:
+    """Fills `part` with the calls whose links meet the condition, and `given` with their feedback.
+
+    Gives a condition that finds those calls again.
+    """
+    columns = "id, tape_id, split, trace, depth, added"
+    db.execute(f"CREATE OR REPLACE TABLE held AS SELECT {columns} FROM _links WHERE {condition}", parameters)
+    # A link's `added` is its call's `position`, though early lakes lack it.
+    where = at_positions([added for (added,) in db.sql("SELECT added FROM held").fetchall()])
+    db.execute(_PART.format(where)).execute(_GIVEN)
+    return where
 
 
 def read_tape(snapshot: Snapshot, name: str) -> Tape:
+    return read_recorded(snapshot, name).tape
+
+
+def read_recorded(snapshot: Snapshot, name: str) -> Recorded:
     """`name` is a `tape_id`, the start of one, or the id that the tape had in its source."""
     with connect(snapshot) as db:
         named = named_tape(name)
@@ -49,22 +66,26 @@ def read_tape(snapshot: Snapshot, name: str) -> Tape:
         found = [id for (id,) in db.execute(matching, [named, name]).fetchall()]
         if not found:
             raise InputError(
-                f"There is no file {name}, and no such tape in the lake. `mera tape list` shows the tapes."
+                f"There is no such tape in the lake, and no such file: {name}. `mera tape list` shows the tapes."
             )
         if len(found) > 1 and named not in found:
             raise InputError(f"{len(found):,} tapes start with {name!r}, such as {found[0]}. Give more of the id.")
         id = named if named in found else found[0]
-        rows = db.sql(_CALLS, params=[id]).to_arrow_table().to_pylist()
-        outcome = db.execute(f"SELECT success FROM ({_OUTCOMES}) WHERE tape_id = ?", [id]).fetchone()
-    calls, seed = tuple(map(_call, rows)), rows[0]["seed"]
-    return Tape(
+        rows = db.sql(_CALLS.format(gather(db, "tape_id = ?", [id]))).to_arrow_table().to_pylist()
+        feedback = db.sql("FROM given ORDER BY timestamp").to_arrow_table().to_pylist()
+    if not rows:
+        raise InputError(f"The tape {id} has been forgotten. `mera tape list` shows the others.")
+    calls = tuple(map(_call, rows))
+    outcomes = [one["score"] for one in feedback if one["name"] == "success" and one["score"] is not None]
+    tape = Tape(
         id=id,
         scenario=rows[0]["scenario"],
-        seed=seed,
-        success=outcome[0] if outcome else None,
+        seed=rows[0]["seed"],
+        success=min(outcomes) > 0 if outcomes else None,
         steps=tuple(_steps(calls)),
         calls=calls,
     )
+    return Recorded(tape, [{name: row[name] for name in _FACTS} for row in rows], feedback)
 
 
 def _call(row: Json) -> Call:

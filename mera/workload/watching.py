@@ -4,39 +4,55 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from mera.gate.bounds import Drop
 from mera.gate.report import Report
 from mera.release import changes
 from mera.release.live import ConflictError, Live, Released
 from mera.release.verdicts import Evidence, Ruling, judge_canary, judge_champion
 from mera.runtime.cascade import FAILED, TIMED_OUT
 from mera.traces.lake import Snapshot
-from mera.traces.sql import connect
+from mera.traces.sql import attached, connect
 from mera.workload.folder import Workload
 from mera.workload.releasing import AUTOMATIC, Releases
 
 _MOST_TAPES = 100_000
+_TAIL = 0.025
 _TABLES = """
 CREATE TABLE audited AS
 SELECT coalesce(l.tape_id, a.slice_id) AS tape_id, a.* FROM _audits a LEFT JOIN _links l ON l.id = a.slice_id
 WHERE version = $version AND timestamp >= $since
 """
 _CALLS = """
+CREATE TABLE recent AS
+SELECT id, tape_id, trace, span, response_id, c.position, timestamp, version, route, reason, student_seconds
+FROM _calls c JOIN _links USING (id) WHERE timestamp >= $since
+"""
+_TRIED = """
 CREATE TABLE tried AS
-SELECT tape_id, timestamp, route, reason, student_seconds FROM _calls JOIN _links USING (id)
-WHERE version = $version AND timestamp >= $since AND route <> 'holdout'
+SELECT tape_id, timestamp, route, reason, student_seconds FROM recent WHERE version = ? AND route <> 'holdout'
 UNION ALL SELECT tape_id, timestamp, 'shadow', reason, student_seconds FROM audited WHERE in_shadow
+"""
+_SCORES = f"""
+CREATE TABLE scores AS SELECT tape_id, score FROM ({attached("recent", "recent")})
+WHERE score IS NOT NULL AND tape_id IN (SELECT tape_id FROM recent);
+CREATE TABLE older AS SELECT id, tape_id FROM _links SEMI JOIN scores USING (tape_id) ANTI JOIN recent USING (id)
 """
 # A tape's side was drawn at random. Each of ours is set against the tape just before it, from the same hour.
 _FEEDBACK = """
-WITH tapes AS (
+WITH begun AS (SELECT tape_id FROM _calls JOIN older USING (id) WHERE route IS NOT NULL), tapes AS (
     SELECT tape_id, min(timestamp) AS started,
            bool_or(version IS NOT DISTINCT FROM $version AND route <> 'holdout') AS ours
-    FROM _calls JOIN _links USING (id) WHERE route IS NOT NULL GROUP BY tape_id HAVING started >= $since
+    FROM recent SEMI JOIN scores USING (tape_id) ANTI JOIN begun USING (tape_id)
+    WHERE route IS NOT NULL GROUP BY tape_id
 ), rated AS (
     SELECT ours, bool_or(score < $bad)::INT AS bad, row_number() OVER (ORDER BY min(started), tape_id) AS n
-    FROM tapes JOIN feedback f USING (tape_id) WHERE score IS NOT NULL GROUP BY tape_id, ours
+    FROM tapes JOIN scores USING (tape_id) GROUP BY tape_id, ours
 )
 SELECT a.bad - b.bad, 1 FROM rated a JOIN rated b ON b.n = a.n - 1 WHERE a.ours AND NOT b.ours ORDER BY a.n
+"""
+_DIFFERENCES = f"""
+SELECT tape_id, wrong::INT - teacher_disagrees::INT FROM audited WHERE wrong IS NOT NULL
+ORDER BY timestamp DESC LIMIT {_MOST_TAPES}
 """
 
 
@@ -95,23 +111,25 @@ def _gather(
         ((share,),) = db.execute(f"{shares} AND timestamp >= $since AND route <> 'holdout'", scope).fetchall()
         more: dict[str, Any] = {}
         if stepped:
-            db.execute(_CALLS, scope)
+            db.execute(_CALLS, {"since": scope["since"]}).execute(_TRIED, [released.version]).execute(_SCORES)
             recent = "SELECT count(DISTINCT tape_id) FROM audited WHERE wrong IS NOT NULL AND timestamp >= ?"
             more = {
                 "errors": _by_tape(db, "tried", "reason IN (?, ?)", "student_seconds", FAILED, TIMED_OUT),
                 "slow": _by_tape(db, "tried", "student_seconds > ?", "student_seconds", settings.slow_seconds),
                 "fallbacks": _by_tape(db, "tried", "route = 'fallback'", "nullif(route, 'shadow')"),
-                "feedback": db.execute(_FEEDBACK, scope | {"bad": settings.bad_score}).fetchall(),
+                "feedback": db.execute(_FEEDBACK, {"version": released.version, "bad": settings.bad_score}).fetchall(),
                 "step_audits": db.execute(recent, [stepped.replace(tzinfo=None)]).fetchall()[0][0],
                 "step_minutes": (datetime.now(UTC) - stepped).total_seconds() / 60,
             }
+        drop = Drop.of(db.sql(_DIFFERENCES).fetchall())
+        limits = {"loss_low": max(-1, drop.lower(_TAIL)), "loss_high": min(1, drop.upper(_TAIL))}
         return Evidence(
             margin=report.gate.settings.max_quality_drop,
             # If it takes more of the live calls than it did in replay, each answer may be wrong less often.
             student_share=max(report.served_share, share or 0),
             fallback_rate=report.fallback_rate,
             audits=_by_tape(db, "audited", "wrong::INT - teacher_disagrees::INT", "wrong"),
-            figures={"wrong": wrong, "teacher_disagreed": disagrees, "audit_cost": cost},
+            figures={"wrong": wrong, "teacher_disagreed": disagrees, "audit_cost": cost} | limits,
             **more,
         )
 

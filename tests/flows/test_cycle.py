@@ -76,7 +76,7 @@ def test_every_candidate_is_a_tagged_version_with_its_report(world):
         version, report = client.get_model_version("desk", result["version"]), result["report"]
         tags = {key: report[key] for key in ("verdict", "reason", "content_hash")}
         assert version.tags.items() >= (tags | {"parent": parent, "data_snapshot": report["snapshot"]}).items()
-        assert "report.json" in [artifact.path for artifact in client.list_artifacts(version.run_id)]
+        assert {"report.json", "report.html"} <= {artifact.path for artifact in client.list_artifacts(version.run_id)}
         assert client.get_run(version.run_id).data.metrics["cost_ratio"] == report["cost_ratio"]
 
 

@@ -110,6 +110,8 @@ def test_a_schedule_fires_a_cycle_whose_canary_becomes_champion_and_a_bad_one_is
     with ExitStack() as held, scheduling(tmp_path) as prefect:
         prefect.wait_for("mera-scheduled-cycle", "Completed", "Version 1: admitted")
         prefect.start("mera-scheduled-cycle/workload")
+        planned = workload.timetable.read()
+        assert (planned.is_abandoned, abs((planned.starts - planned.written).total_seconds()) <= 61) == (False, True)
         assert workload.live.read().aliases == {"champion": None, "canary": 1, "previous": None}
         teacher.script = answering(TEAMS.get)
         with command(tmp_path, teacher.url) as gateway:

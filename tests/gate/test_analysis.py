@@ -14,7 +14,7 @@ from mera.gate.baselines import baselines, exact_cache, with_hindsight
 from mera.gate.candidate import Contender
 from mera.gate.cost import Prices, cost_ratio_1_to_10
 from mera.gate.cycles import CycleFacts, TrainingFacts, cost_within, forgotten_share, has_gained
-from mera.gate.economics import Upkeep, break_even, cost_per_solved
+from mera.gate.economics import Upkeep, break_even, break_even_at, cost_per_solved
 from mera.gate.estimates import cost_1_to_10, rate
 from mera.gate.price_list import with_list_prices
 from mera.gate.replay import Grading, Outcome
@@ -119,6 +119,20 @@ def test_break_even_counts_training_the_teacher_hosting_audits_and_the_holdout()
     assert (even.calls, even.days) == (pytest.approx(5000, abs=1), pytest.approx(5000 / 24_000, rel=1e-3))
     assert break_even(outcomes, prices, 7200, 3, Upkeep(calls_per_day=100)).calls is None
     assert break_even(outcomes, prices, 7200, 3, Upkeep()).net_saving_per_1000_calls is None
+
+
+def test_break_even_at_other_prices_is_what_a_new_report_would_say():
+    rng = random.Random(0)
+    outcomes = [
+        replace(
+            outcome(n // 3, confidence=rng.choice([None, -1])), teacher_usage=Usage(900 + n, n, 500), weight=1 + n % 2
+        )
+        for n in range(60)
+    ]
+    other = Prices(teacher_input=3, teacher_cached_input=0.1, teacher_output=40, student_output=2)
+    even = break_even_at(break_even(outcomes, PRICES, 3600, 2, Upkeep()).basis, other)
+    assert even.net_saving_per_1000_calls == pytest.approx(score(outcomes, other).saving_per_1000_calls)
+    assert even.calls == pytest.approx(3000 / even.net_saving_per_1000_calls, abs=1)
 
 
 def test_list_prices_fill_in_only_what_the_user_left_unset():

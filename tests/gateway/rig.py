@@ -1,7 +1,6 @@
 """A scripted teacher on loopback, and the gateway before it: in this process, or as the real command."""
 
 import asyncio
-import ctypes
 import json
 import sys
 import threading
@@ -17,7 +16,7 @@ from mera.gateway.access import Access
 from mera.gateway.app import App
 from mera.gateway.audits import Auditor
 from mera.gateway.draws import Draws
-from mera.gateway.metrics import SLOT_BYTES, Metrics
+from mera.gateway.metrics import Metrics
 from mera.gateway.recorder import Recorder
 from mera.gateway.services import Services
 from mera.gateway.serving import Serving
@@ -134,7 +133,7 @@ def in_process(loop, folder, teacher_url, **sections):
     workload = Workload(folder, Settings.model_validate(sections))
 
     async def build():
-        metrics, access = Metrics([ctypes.create_string_buffer(SLOT_BYTES)], 0), Access("MERA_API_KEYS")
+        metrics, access = Metrics.unshared(), Access("MERA_API_KEYS")
         teacher = Teacher(workload.settings.teacher, passes_keys=not access.keys)
         recorder = Recorder(workload, [*access.keys, *teacher.keys], metrics)
         students, draws = Students(workload, metrics), Draws(folder / "draws.sqlite")

@@ -1,8 +1,6 @@
 """llama.cpp's real server, on a model converted from tests/tiny.py."""
 
 import json
-import os
-import shutil
 import socket
 import subprocess
 import time
@@ -10,27 +8,23 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-
 from mera.models.adapters import adapter_name, hash_adapter
 from mera.models.export import in_gguf_order, write_gguf
+from tests.helpers import program
 
 
 def llama_program():
-    if program := shutil.which("llama-server"):
-        return program
-    reason = "llama-server is not on PATH. It is in conda-forge's llama.cpp."
-    return pytest.fail(reason) if os.environ.get("CI_REQUIRE_PROGRAMS") else pytest.skip(reason)
+    return program("llama-server", "conda-forge's llama.cpp")
 
 
 @contextmanager
 def llama_server(base: Path, adapters: list[Path], folder: Path, *, port=None, options=()):
     """Yields the URL. A GGUF file that is in `folder` already is used as it is."""
-    program, model, port = llama_program(), folder / f"{base.name}.gguf", port or free_port()
+    server, model, port = llama_program(), folder / f"{base.name}.gguf", port or free_port()
     folder.mkdir(parents=True, exist_ok=True)
     if not model.exists():
         convert_base(base, model)
-    command = [program, "--model", model, "--host", "127.0.0.1", "--port", str(port), "--offline", "--no-warmup"]
+    command = [server, "--model", model, "--host", "127.0.0.1", "--port", str(port), "--offline", "--no-warmup"]
     command += ["--threads", "1", "--ctx-size", "8192", "--parallel", "4", *options]
     files = [gguf_of(adapter, folder) for adapter in adapters]
     for adapter, file in zip(adapters, files, strict=True):

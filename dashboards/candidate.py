@@ -1,0 +1,62 @@
+"""One version's evidence. The same page is served, written as a file, and kept in MLflow."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from mera.core.errors import BrokenStateError
+from mera.dashboards.rendering import render, stylesheet
+from mera.gate.economics import break_even_at
+from mera.gate.report import Report
+from mera.release.registry import Registry, Version
+from mera.runtime.state import open_state
+from mera.workload.folder import Workload
+from mera.workload.settings import without_login
+
+
+def report_page(workload: Workload, registry: Registry, version: Version, *, quotes_calls: bool) -> str:
+    """As one file, which needs no server and loads nothing."""
+    values = candidate_values(workload, registry, version, quotes_calls=quotes_calls)
+    return render("candidate", workload, style=stylesheet(), prices=values["report"].prices, **values)
+
+
+def candidate_values(workload: Workload, registry: Registry, version: Version, *, quotes_calls: bool) -> dict[str, Any]:
+    report = stored_report(workload, registry, version)
+    return {
+        "version": version,
+        "report": report,
+        "prompts": _prompts(workload, version),
+        "mistakes": workload.mistakes.of(version.content_hash) if quotes_calls else None,
+        "links": _links(workload, registry, version),
+        "break_even_at": break_even_at,
+    }
+
+
+def stored_report(workload: Workload, registry: Registry, version: Version) -> Report:
+    path = workload.report_path(version.report_id)
+    registry.fetch(version, workload.states / version.content_hash, path)
+    return Report.load(path)
+
+
+def _prompts(workload: Workload, version: Version) -> dict[str, str]:
+    """By signature. The evidence of a damaged state can still be read."""
+    with suppress(BrokenStateError):
+        skills = open_state(workload.states / version.content_hash).skillbook.skills
+        return {id: "…".join(skill.signature.template.parts) for id, skill in skills.items()}
+    return {}
+
+
+def _links(workload: Workload, registry: Registry, version: Version) -> dict[str, tuple[str, str]]:
+    """Each run's id and address. An embedded service has no pages, so those are where its own command puts them."""
+    ui, services = workload.settings.ui, workload.settings.services
+    mlflow = _web(ui.mlflow_url or services.mlflow_uri) or "http://127.0.0.1:5000"
+    prefect = _web(ui.prefect_url or services.prefect_api_url).removesuffix("/api") or "http://127.0.0.1:4200"
+    links = {
+        "MLflow": (version.run_id, f"{mlflow}/#/experiments/{registry.experiment_of(version)}/runs/{version.run_id}"),
+        "Prefect": (version.prefect_run, f"{prefect}/runs/flow-run/{version.prefect_run}"),
+    }
+    return {name: link for name, link in links.items() if link[0]}
+
+
+def _web(address: str | None) -> str:
+    return without_login(address).rstrip("/") if address and re.match("https?://", address) else ""

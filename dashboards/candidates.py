@@ -1,0 +1,46 @@
+"""The list of versions, and one version's page as the server shows it."""
+
+from pydantic import ValidationError
+
+from mera.core.errors import InputError
+from mera.dashboards.candidate import candidate_values, stored_report
+from mera.dashboards.visit import PAGE_SIZE, Page, Visit
+from mera.gate.cost import Prices
+from mera.gate.report import Report
+from mera.release.registry import Version
+
+_MOST_DOLLARS = 10**6
+
+
+def candidates(visit: Visit) -> Page:
+    versions = visit.catalogue.versions(visit.workload)
+
+    def report_of(version: Version) -> Report | None:
+        if (path := visit.workload.report_path(version.report_id)).exists():
+            return Report.load(path)
+        return visit.catalogue.ask(visit.workload, lambda registry: stored_report(visit.workload, registry, version))
+
+    shown = versions[visit.offset : visit.offset + PAGE_SIZE]
+    rows = [(one, visit.trying(f"Version {one.number}", lambda: report_of(one))) for one in shown]  # noqa: B023
+    return Page("candidates", {"rows": rows, "page": visit.page, "more": len(versions) > visit.offset + PAGE_SIZE})
+
+
+def candidate(visit: Visit) -> Page:
+    workload, name = visit.workload, visit.text("version")
+    values = visit.catalogue.ask(
+        workload, lambda registry: candidate_values(workload, registry, registry.version(name), quotes_calls=True)
+    )
+    return Page("candidate", values | {"prices": _prices(visit, values["report"].prices)})
+
+
+def _prices(visit: Visit, own: Prices) -> Prices:
+    given = {name: text for name in Prices.model_fields if name != "model" and (text := visit.text(name))}
+    try:
+        prices = Prices.model_validate(own.model_dump() | given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        rule = problem["msg"].replace("Input", "it", 1)
+        raise InputError(f"The price {problem['loc'][0]} is {problem['input']!r:.80}, but {rule}.") from None
+    if name := next((name for name in given if getattr(prices, name) > _MOST_DOLLARS), None):
+        raise InputError(f"The price {name} is over {_MOST_DOLLARS:,} dollars. Give a smaller one.")
+    return prices

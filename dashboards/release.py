@@ -1,0 +1,88 @@
+"""What is live, and the two actions that change it. A rollback's pages read only the live record."""
+
+from mera.core.errors import InputError
+from mera.dashboards.visit import PAGE_SIZE, Done, Page, Visit
+from mera.release import changes
+from mera.workload.fitness import is_stale
+from mera.workload.releasing import Outcome, Releases
+from mera.workload.standing import standing_of
+
+_REASON_CHARS = 1000
+_OFFERED = 5
+
+
+def release(visit: Visit) -> Page:
+    workload, live = visit.workload, visit.live
+    versions = visit.trying("The versions", lambda: visit.catalogue.versions(workload)) or []
+    history = (visit.trying("The history", workload.live.history) or [])[::-1]
+    waiting = (
+        version
+        for version in versions
+        if version.may_serve and version.number not in (live.aliases["champion"], live.aliases["canary"])
+    )
+    values = {
+        "standing": visit.trying("The evidence", lambda: standing_of(workload, visit.snapshot, live)),
+        "waiting": [version for version in waiting if not live.was_rolled_back(version.released)][:_OFFERED],
+        "history": history[visit.offset : visit.offset + PAGE_SIZE],
+        "page": visit.page,
+        "more": len(history) > visit.offset + PAGE_SIZE,
+        "settings": workload.settings.release,
+    }
+    return Page("release", values)
+
+
+def rollback_form(visit: Visit) -> Page:
+    live, choices = visit.live, []
+    for alias in ("canary", "champion"):
+        if (number := live.aliases[alias]) and (change := changes.rollback(live, version=number)):
+            choices.append((str(number), f"The {alias}, version {number}", change.text.partition(". ")[2]))
+    if choices:
+        then = "The teacher takes every call, and nothing is released again until a person does it."
+        choices.append(("teacher", "Everything: the kill switch", then))
+    return Page("rollback", {"choices": choices, "chosen": visit.text("target"), "reason": visit.text("reason")})
+
+
+def roll_back(visit: Visit) -> Done:
+    """The form names its version, so that a page left open can't take back the one that came after."""
+    releases, reason = Releases(visit.workload, visit.who), _reason(visit)
+    if visit.text("target") == "teacher":
+        return _done(releases.rollback(reason, to_teacher=True))
+    if (version := visit.number("target", 1)) is None:
+        raise InputError("Choose what to roll back.")
+    return _done(releases.rollback(reason, version=version))
+
+
+def promote_form(visit: Visit) -> Page:
+    name, live = visit.text("version"), visit.live
+    version = visit.catalogue.ask(visit.workload, lambda registry: registry.version(name))
+    values = {
+        "version": version,
+        "needs_force": not version.may_serve or live.was_rolled_back(version.released),
+        "is_stale": is_stale(version, live),
+        "how": visit.text("how"),
+        "reason": visit.text("reason"),
+    }
+    return Page("promote", values)
+
+
+def promote(visit: Visit) -> Done:
+    reason, name = _reason(visit), visit.text("version")
+    if visit.number("revision") != visit.live.revision:
+        what = visit.live.event.text if visit.live.event else ""
+        raise InputError(f"What is live changed while this page was open, so nothing was done. {what}")
+    visit.catalogue.ask(visit.workload, lambda registry: registry.version(name))  # To fail soon if it is down.
+    releases = Releases(visit.workload, visit.who)
+    act = releases.promote if visit.choice("how", ("promote", "canary")) == "promote" else releases.start_canary
+    return _done(act(name, reason, force=visit.text("force") == "yes"))
+
+
+def _reason(visit: Visit) -> str:
+    if not (reason := visit.text("reason")):
+        raise InputError("Give a reason. It goes into the history, for the next person on call.")
+    if len(reason) > _REASON_CHARS:
+        raise InputError(f"The reason has {len(reason):,} characters, and may have {_REASON_CHARS:,}. Shorten it.")
+    return reason
+
+
+def _done(outcome: Outcome) -> Done:
+    return Done("/release", outcome.text, outcome.changed, outcome.warnings)

@@ -1,0 +1,32 @@
+"""A version's SkillBook, and what changed since another's."""
+
+from mera.dashboards.visit import Page, Visit
+from mera.skills.changes import program_changes, skill_changes
+
+
+def skills(visit: Visit) -> Page:
+    workload = visit.workload
+    if not (versions := visit.catalogue.versions(workload)):
+        return Page("skills", {"versions": []})
+    name = visit.text("version") or str(visit.live.aliases["champion"] or versions[0].number)
+    number, state, report = visit.catalogue.ask(workload, lambda _: workload.open_version(name))
+    earlier = report.parent or next((version.number for version in versions if version.number < number), "")
+    against, changes, book = None, [], state.skillbook
+    if other := visit.text("against") or str(earlier):
+        opened = visit.trying(
+            "The other version", lambda: visit.catalogue.ask(workload, lambda _: workload.open_version(other))
+        )
+        if opened:
+            against, old = opened[0], opened[1].skillbook
+            changes = [("Signature", one) for one in skill_changes(old, book)]
+            changes += [("Program", one) for one in program_changes(old.library, book.library)]
+    values = {
+        "versions": versions,
+        "number": number,
+        "book": book,
+        "measured": report.skill_changes,
+        "disabled": visit.trying("The disabled experiences", workload.disabled.read) or (),
+        "against": against,
+        "changes": changes,
+    }
+    return Page("skills", values)

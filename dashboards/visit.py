@@ -1,0 +1,85 @@
+"""What a page is given, and what it gives back."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from mera.core.errors import InputError, MeraError
+from mera.dashboards.catalogue import Catalogue
+from mera.release.live import Live
+from mera.traces.lake import Snapshot
+from mera.workload.folder import Workload
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+PAGE_SIZE, _MOST_PAGES = 25, 400
+
+
+@dataclass(frozen=True)
+class Page:
+    template: str
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Done:
+    """An action's result, and the page to go on to."""
+
+    url: str
+    text: str
+    changed: bool = True
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Visit:
+    workload: Workload
+    live: Live
+    catalogue: Catalogue
+    given: Mapping[str, str]
+    """The fields of the path, the query and the form."""
+    who: str
+    troubles: list[str] = field(default_factory=list)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """Without the last seconds of a gateway's calls, which only a writer could add."""
+        return self.workload.lake.head()
+
+    def text(self, name: str) -> str:
+        return self.given.get(name, "").strip()
+
+    def choice(self, name: str, options: Collection[str]) -> str:
+        """The first, unless another is given."""
+        if (chosen := self.text(name) or next(iter(options))) not in options:
+            raise InputError(f"{name} is {chosen!r:.80}, and must be one of: {', '.join(options)}.")
+        return chosen
+
+    def number(self, name: str, least: int = 0, most: int = 10**15) -> int | None:
+        if not (text := self.text(name)):
+            return None
+        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
+            raise InputError(f"{name} is {text!r:.80}, and must be a whole number from {least:,} to {most:,}.")
+        return int(text)
+
+    @property
+    def page(self) -> int:
+        return self.number("page", 1, _MOST_PAGES) or 1
+
+    @property
+    def offset(self) -> int:
+        return (self.page - 1) * PAGE_SIZE
+
+    def trying(self, what: str, read: Callable[[], T]) -> T | None:
+        """A part that can't be read costs only its place on the page."""
+        try:
+            return read()
+        except MeraError as error:
+            trouble = str(error)
+        except Exception:
+            logger.exception("%s can't be read", what)
+            trouble = f"{what} can't be read. The dashboard's log has the cause."
+        if trouble not in self.troubles:
+            self.troubles.append(trouble)
+        return None

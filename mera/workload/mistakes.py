@@ -1,0 +1,60 @@
+"""What a state got wrong on the report split. It quotes calls, so it is kept where `mera forget` reaches it."""
+
+from collections.abc import Collection, Mapping, Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+
+from mera.core.chat import text_of
+from mera.core.slices import Slice
+from mera.core.stored import Document, Record
+from mera.gate.replay import Outcome
+from mera.models.answers import write_answer
+
+_ASKED_CHARS = 2000
+
+
+class Mistake(Record, frozen=True):
+    slice_id: str
+    tape_id: str
+    asked: str
+    """The end of the last message."""
+    answered: str
+    teachers: str
+    """Both in the student's short form."""
+    experience: str | None = None
+
+
+class _Listed(Document, frozen=True):
+    mistakes: tuple[Mistake, ...]
+
+
+@dataclass(frozen=True)
+class Mistakes:
+    root: Path
+
+    def record(
+        self, state: str, slices: Sequence[Slice], outcomes: Mapping[str, Outcome], ids: Collection[str]
+    ) -> None:
+        mistakes = (
+            Mistake(
+                slice_id=slice.id,
+                tape_id=slice.tape_id,
+                asked=text_of(slice.request.messages[-1])[-_ASKED_CHARS:],
+                answered=outcomes[slice.id].draft or "",
+                teachers=write_answer(slice.request, slice.output),
+                experience=outcomes[slice.id].experience,
+            )
+            for slice in slices
+            if slice.id in ids
+        )
+        _Listed(mistakes=tuple(mistakes)).save(self.root / f"{state}.json")
+
+    def of(self, state: str) -> tuple[Mistake, ...]:
+        path = self.root / f"{state}.json"
+        return _Listed.load(path).mistakes if path.exists() else ()
+
+    def forget(self, slice_ids: Set[str]) -> None:
+        for path in self.root.glob("*.json"):
+            listed = self.of(path.stem)
+            if (kept := tuple(one for one in listed if one.slice_id not in slice_ids)) != listed:
+                _Listed(mistakes=kept).save(path)

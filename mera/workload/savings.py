@@ -1,0 +1,84 @@
+"""What serving has saved so far, net of all that it took."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache
+from pathlib import Path
+
+from mera.gate.report import Report
+from mera.traces.lake import Snapshot
+from mera.traces.sql import connect
+from mera.workload.folder import Workload
+
+_BY_STATE = """
+WITH calls AS (SELECT state, route, cost, timestamp, route IN ('skill', 'student') AS served FROM _calls)
+SELECT state, count(*), count(*) FILTER (served), count(*) FILTER (route IN ('fallback', 'abandoned')),
+       coalesce(sum(cost) FILTER (served), 0), min(timestamp), max(timestamp)
+FROM calls WHERE route IS NOT NULL GROUP BY state
+"""
+
+
+@dataclass(frozen=True)
+class Savings:
+    """In dollars. The teacher never saw the calls that a state answered, so they are priced by its report."""
+
+    calls: int
+    served: int
+    avoided: float
+    student: float
+    """With the attempts that were dropped."""
+    audits: float
+    hosting: float
+    training: float
+    """Of every candidate, admitted or not."""
+
+    @property
+    def net(self) -> float:
+        return self.avoided - self.student - self.audits - self.hosting - self.training
+
+
+@dataclass(frozen=True)
+class _Rates:
+    state: str
+    training: float
+    avoided_by_answer: float
+    attempt: float
+
+
+def savings_of(workload: Workload, snapshot: Snapshot) -> Savings:
+    reports = [_rates(path) for path in workload.report_path("").parent.glob("*.json")]
+    rates = {one.state: one for one in reports}
+    with connect(snapshot) as db:
+        rows = db.sql(_BY_STATE).fetchall()
+        ((audits,),) = db.sql("SELECT coalesce(sum(cost), 0) FROM _audits").fetchall()
+    avoided = student = 0.0
+    for state, _, served, dropped, cost, _, _ in rows:
+        rate = rates.get(state, _Rates(state, 0, 0, 0))
+        avoided, student = avoided + served * rate.avoided_by_answer, student + cost + dropped * rate.attempt
+    times = [time for state, *_, first, last in rows if state for time in (first, last)]
+    hours = (max(times) - min(times)) / timedelta(hours=1) if times else 0
+    return Savings(
+        calls=sum(row[1] for row in rows),
+        served=sum(row[2] for row in rows),
+        avoided=avoided,
+        student=student,
+        audits=audits,
+        hosting=hours * workload.settings.prices.hosting_per_hour,
+        training=sum(one.training for one in reports),
+    )
+
+
+@lru_cache(maxsize=10_000)
+def _rates(path: Path) -> _Rates:
+    """A report never changes."""
+    report = Report.load(path)
+    prices, tried = report.prices, report.student_share + report.fallback_rate
+    if report.analysis:
+        even = report.analysis.break_even
+        training = even.compute_dollars + even.teacher_dollars
+        avoided, attempts = even.basis.avoided(prices), prices.student(even.basis.student)
+    else:  # Its saving is net of the student's cost already, so this errs low.
+        training = report.training.seconds / 3600 * prices.training_per_hour
+        avoided, attempts = report.saving_per_1000_calls / 1000, 0
+    by_answer = avoided / report.served_share if report.served_share else 0
+    return _Rates(report.content_hash, training, by_answer, attempts / tried if tried else 0)

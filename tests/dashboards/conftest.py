@@ -1,0 +1,3 @@
+from tests.release.conftest import versions, workload
+
+__all__ = ["versions", "workload"]
