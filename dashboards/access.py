@@ -14,6 +14,7 @@ from mera.core.errors import InputError
 from mera.gateway.access import host_of, is_loopback
 
 COOKIE, SESSION_SECONDS = "mera_session", 12 * 3600
+_VARIABLE = "MERA_UI_PASSWORD"
 _LEAST_CHARS, _NAME_CHARS = 12, 60
 _TRIES, _TRY_SECONDS = 10, 60
 
@@ -27,27 +28,26 @@ class RefusedError(InputError):
 class Login:
     """One password for the team. The name is the person's own word, for the history."""
 
-    def __init__(self, variable: str, host: str) -> None:
-        self._variable, self._password = variable, os.environ.get(variable, "")
+    def __init__(self, host: str) -> None:
+        self._password = os.environ.get(_VARIABLE, "")
         self._key = secrets.token_bytes(32)
         self._failures: deque[tuple[float, str | None]] = deque(maxlen=10_000)
         if not self._password and not is_loopback(host):
             raise InputError(
                 f"On {host or 'every address'}, anyone could read your traces and roll back, so a password is "
-                f"required. Put one in {variable}."
+                f"required. Put one in {_VARIABLE}."
             )
         if 0 < len(self._password) < _LEAST_CHARS:
-            raise InputError(f"The password in {variable} is too short. Use at least {_LEAST_CHARS} characters.")
+            raise InputError(f"The password in {_VARIABLE} is too short. Use at least {_LEAST_CHARS} characters.")
 
     @property
     def is_required(self) -> bool:
         return bool(self._password)
 
     def check_source(self, request: web.Request) -> None:
-        # Any site can point a name of its own at loopback, and then count as the same origin.
-        if not self.is_required and not is_loopback(host_of(f"//{request.host}")):
+        if not self.is_required and not _is_local(request):
             raise RefusedError(
-                403, f"Open this as localhost. Under another name it needs a password in {self._variable}."
+                403, f"Open this as localhost. By another name or a proxy it needs a password in {_VARIABLE}."
             )
         if request.method not in ("GET", "HEAD") and not _is_same_origin(request):
             raise RefusedError(403, "That request did not come from one of these pages, so nothing was done.")
@@ -77,6 +77,14 @@ class Login:
 
 def _equal(offered: str, known: str) -> bool:
     return hmac.compare_digest(offered.encode(errors="backslashreplace"), known.encode(errors="backslashreplace"))
+
+
+def _is_local(request: web.Request) -> bool:
+    """Any site can point a name of its own at loopback, and a proxy can pass for a local browser."""
+    headers = request.headers
+    addresses = (f"//{request.host}", *headers.getall("Origin", ()))
+    is_relayed = any(name.lower().startswith(("forwarded", "x-forwarded-", "x-real-ip")) for name in headers)
+    return not is_relayed and all(is_loopback(host_of(address)) for address in addresses)
 
 
 def _is_same_origin(request: web.Request) -> bool:

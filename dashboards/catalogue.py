@@ -7,6 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
+
 from mera.core.errors import InputError, MeraError
 from mera.release.registry import Registry, Version
 from mera.workload.folder import Workload
@@ -49,9 +52,7 @@ class Catalogue:
         threading.Thread(target=work, daemon=True).start()
         try:
             return answer.result(seconds)
-        except MeraError:
-            raise
-        except Exception as error:  # Its text may hold the address's password.
-            logger.error("MLflow does not answer: %s", type(error).__name__)
+        except (MlflowException, SQLAlchemyError, OSError) as error:  # A timeout is an OSError.
+            logger.error("MLflow does not answer: %s", type(error).__name__)  # Its text may hold a password.
             self._resting_until = time.monotonic() + _REST_SECONDS
             raise MlflowDownError(_DOWN) from None

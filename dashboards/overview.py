@@ -23,7 +23,7 @@ SPANS = {
     "24h": ("24 hours", timedelta(hours=1), 24),
     "1h": ("1 hour", timedelta(minutes=2), 30),
 }
-_RECENT, _WAITING = timedelta(days=1), timedelta(minutes=5)
+_RECENT, _QUIET, _WAITING = timedelta(days=1), timedelta(hours=1), timedelta(minutes=5)
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,18 @@ def overview(visit: Visit) -> Page:
     standing = visit.trying("The audits", lambda: standing_of(workload, visit.snapshot, settled))
     versions = visit.trying("The versions", lambda: visit.catalogue.versions(workload))
     next_cycle = visit.trying("The schedule", workload.timetable.read)
+    traffic = visit.trying("The lake", lambda: traffic_of(visit.snapshot, *SPANS[span][1:]))
+    savings = visit.trying("The lake", lambda: savings_of(workload, visit.snapshot))
     notices = [*_about_serving(visit, standing), *_about_learning(visit, versions or [], next_cycle)]
+    latest = traffic.latest if traffic and savings and savings.calls else None
+    if latest and (live.champion or live.canary) and datetime.now(UTC) - latest > _QUIET:
+        notices.append(Notice(f"The last call was {relative(latest)}. Check the gateway, unless your agent is idle."))
     values = {
         "span": span,
         "spans": SPANS,
-        "traffic": visit.trying("The lake", lambda: traffic_of(visit.snapshot, *SPANS[span][1:])),
-        "savings": visit.trying("The lake", lambda: savings_of(workload, visit.snapshot)),
+        "traffic": traffic,
+        "savings": savings,
+        "sees_gateway": bool(workload.settings.ui.gateway_url),
         "standing": standing,
         "versions": versions,
         "next_cycle": next_cycle,
@@ -68,7 +74,11 @@ def _about_serving(visit: Visit, standing: Standing | None) -> Iterator[Notice]:
     if visit.trying("The journal", lambda: _is_backed_up(visit)):
         yield Notice("Calls are waiting in the journal, so these figures lack them. `mera status` stores them.")
     if live.canary:
-        yield Notice(f"Version {live.canary.released.version} is being tried as the canary.", "/release", False)
+        yield Notice(
+            f"Version {live.canary.released.version} is the canary. Its evidence is on the release page.",
+            "/release",
+            False,
+        )
     if disabled := visit.trying("The disabled experiences", visit.workload.disabled.read):
         yield Notice(f"The teacher stands in for {counted(len(disabled), 'disabled experience')}.", "/skills", False)
 

@@ -1,5 +1,7 @@
 """What is live, and the two actions that change it. A rollback's pages read only the live record."""
 
+import threading
+
 from mera.core.errors import InputError
 from mera.dashboards.visit import PAGE_SIZE, Done, Page, Visit
 from mera.release import changes
@@ -45,11 +47,15 @@ def rollback_form(visit: Visit) -> Page:
 def roll_back(visit: Visit) -> Done:
     """The form names its version, so that a page left open can't take back the one that came after."""
     releases, reason = Releases(visit.workload, visit.who), _reason(visit)
-    if visit.text("target") == "teacher":
-        return _done(releases.rollback(reason, to_teacher=True))
-    if (version := visit.number("target", 1)) is None:
+    version = None if visit.text("target") == "teacher" else visit.number("target", 1)
+    if not visit.text("target"):
         raise InputError("Choose what to roll back.")
-    return _done(releases.rollback(reason, version=version))
+    if version and version not in (visit.live.aliases["champion"], visit.live.aliases["canary"]):
+        return Done("/release", f"Nothing changed. Version {version} is no longer live.", changed=False)
+    outcome = releases.rollback(reason, to_teacher=version is None, version=version, catches_up=False)
+    # MLflow and the webhook may take minutes to fail, and whoever is on call needs to know now.
+    threading.Thread(target=releases.catch_up, daemon=True).start()
+    return _done(outcome)
 
 
 def promote_form(visit: Visit) -> Page:
@@ -59,7 +65,7 @@ def promote_form(visit: Visit) -> Page:
         "version": version,
         "needs_force": not version.may_serve or live.was_rolled_back(version.released),
         "is_stale": is_stale(version, live),
-        "how": visit.text("how"),
+        "how": visit.text("how") or "canary",
         "reason": visit.text("reason"),
     }
     return Page("promote", values)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from aiohttp import web
 
-from mera.core.errors import MeraError
 from mera.dashboards.access import Login
 from mera.dashboards.app import Dashboard
 from mera.dashboards.catalogue import Catalogue
@@ -24,11 +23,13 @@ _FIRST_SECONDS, _STOP_SECONDS = 30, 10
 
 def serve(folder: Path, host: str, port: int, announce: Callable[[str], None]) -> None:
     workload = Workload.open_in_emergency(folder)
-    login, catalogue = Login(workload.settings.ui.password_env, host), Catalogue()
+    login, catalogue = Login(host), Catalogue()
     log_to_stderr()
     give_up_on_mlflow_soon()
     with listen(host, port) as listener:
-        with suppress(MeraError):  # The first question loads MLflow's store, which takes seconds.
+        with suppress(
+            Exception
+        ):  # The first question loads MLflow's store, which takes seconds. Pages report any fault.
             catalogue.ask(workload, Registry.latest, _FIRST_SECONDS)
         app = Dashboard(workload.root, login, catalogue).application()
         asyncio.run(_run(app, listener, lambda: announce(url_of(host, listener))))

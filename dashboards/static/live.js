@@ -1,5 +1,6 @@
 // Keeps the parts marked data-live up to date. Every page works without it.
 const seconds = Number(document.querySelector("[data-live]:not([data-live=''])")?.dataset.live);
+let refreshed = Date.now();
 const controls = (part) => [...part.querySelectorAll("a, button, summary, [tabindex]")];
 
 function replace(part, fresh) {
@@ -12,7 +13,9 @@ function replace(part, fresh) {
 }
 
 async function refresh() {
-  if (!document.hidden && getSelection().isCollapsed) {
+  // Someone who is copying text gets half a minute.
+  if (!document.hidden && (getSelection().isCollapsed || Date.now() - refreshed > 30000)) {
+    refreshed = Date.now();
     try {
       const response = await fetch(location.href, { redirect: "error", signal: AbortSignal.timeout(20000) });
       if (!response.ok) throw new Error(response.statusText);

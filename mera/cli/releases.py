@@ -45,6 +45,8 @@ def status(session: Session) -> None:
     if saved.served:
         lines["saved"] = f"about {saved.net:,.2f} dollars on {saved.calls:,} calls, net of training"
     warnings += standing.warnings
+    if saved.unread:
+        warnings.append(f"{saved.unread:,} reports can't be read, so the saving leaves their versions out.")
     lines["newest"] = f"version {latest.number}, {latest.verdict}" if latest else "none known"
     lines["MLflow"] = f"model {name} at {uri}"
     value: Json = {**live.aliases, "newest": latest and latest.number, "model_name": name, "mlflow_uri": uri}

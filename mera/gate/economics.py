@@ -54,7 +54,8 @@ class BreakEven(Record, frozen=True):
     calls: int | None
     """None where it never pays, or that can't be known."""
     days: float | None
-    basis: Basis
+    basis: Basis | None = None
+    """Reports from before there was one have none."""
 
 
 def cost_per_solved(outcomes: Sequence[Outcome], prices: Prices) -> SolvedCost:

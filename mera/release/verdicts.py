@@ -1,6 +1,7 @@
 """What live evidence says about a canary or a champion: a pure function of that evidence."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal
 
 from mera.core.values import Json
@@ -30,6 +31,7 @@ class Evidence:
     """1 for a bad tape of the canary's, less 1 for a bad one of the others that is paired with it."""
     step_audits: int = 0
     step_minutes: float = 0
+    last_audit: datetime | None = None
     figures: Json = field(default_factory=dict)
 
     @property

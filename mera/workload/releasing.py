@@ -1,6 +1,7 @@
 """Promotion, canary and rollback. Each changes the live record first; MLflow and the webhook follow it."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -63,7 +64,9 @@ class Releases:
         except (InputError, ConflictError) as error:
             return f"Nothing was released. {error}"
 
-    def rollback(self, reason: str, *, to_teacher: bool = False, version: int | None = None) -> Outcome:
+    def rollback(
+        self, reason: str, *, to_teacher: bool = False, version: int | None = None, catches_up: bool = True
+    ) -> Outcome:
         if not reason.strip():
             raise InputError("A rollback needs a reason, for the next person on call.")
         unchanged = ""
@@ -86,7 +89,7 @@ class Releases:
             self.catch_up()
         live = self._record.update(decide, self._who, reason)
         text = f"Nothing changed. {unchanged}" if unchanged or not live.event else live.event.text
-        return Outcome(live, text, not unchanged, self.catch_up())
+        return Outcome(live, text, not unchanged, self.catch_up() if catches_up else ())
 
     def catch_up(self) -> tuple[str, ...]:
         """Tell the webhook and MLflow, if they can be told now. Gives a warning for each that can't."""
@@ -95,7 +98,8 @@ class Releases:
             try:
                 step()
             except Exception as error:
-                warnings.append(f"{trouble}{brief(error)}. A gateway or the next command brings it up to date.")
+                cause = re.sub(r"://[^/\s]*@", "://", brief(error))  # An address may hold a password.
+                warnings.append(f"{trouble}{cause}. A gateway or the next command brings it up to date.")
         return tuple(warnings)
 
     def notify(self) -> None:

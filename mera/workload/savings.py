@@ -1,10 +1,12 @@
 """What serving has saved so far, net of all that it took."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
 
+from mera.core.errors import MeraError
 from mera.gate.report import Report
 from mera.traces.lake import Snapshot
 from mera.traces.sql import connect
@@ -31,6 +33,8 @@ class Savings:
     hosting: float
     training: float
     """Of every candidate, admitted or not."""
+    unread: int
+    """Reports that can't be read. Their training and their answers count for nothing."""
 
     @property
     def net(self) -> float:
@@ -46,7 +50,10 @@ class _Rates:
 
 
 def savings_of(workload: Workload, snapshot: Snapshot) -> Savings:
-    reports = [_rates(path) for path in workload.report_path("").parent.glob("*.json")]
+    paths, reports = list(workload.report_path("").parent.glob("*.json")), []
+    for path in paths:
+        with suppress(MeraError):
+            reports.append(_rates(path))
     rates = {one.state: one for one in reports}
     with connect(snapshot) as db:
         rows = db.sql(_BY_STATE).fetchall()
@@ -56,6 +63,8 @@ def savings_of(workload: Workload, snapshot: Snapshot) -> Savings:
         rate = rates.get(state, _Rates(state, 0, 0, 0))
         avoided, student = avoided + served * rate.avoided_by_answer, student + cost + dropped * rate.attempt
     times = [time for state, *_, first, last in rows if state for time in (first, last)]
+    if times and ((live := workload.live.read()).champion or live.canary):  # An idle student is paid for too.
+        times.append(datetime.now(UTC).replace(tzinfo=None))
     hours = (max(times) - min(times)) / timedelta(hours=1) if times else 0
     return Savings(
         calls=sum(row[1] for row in rows),
@@ -65,6 +74,7 @@ def savings_of(workload: Workload, snapshot: Snapshot) -> Savings:
         audits=audits,
         hosting=hours * workload.settings.prices.hosting_per_hour,
         training=sum(one.training for one in reports),
+        unread=len(paths) - len(reports),
     )
 
 
@@ -73,12 +83,11 @@ def _rates(path: Path) -> _Rates:
     """A report never changes."""
     report = Report.load(path)
     prices, tried = report.prices, report.student_share + report.fallback_rate
-    if report.analysis:
-        even = report.analysis.break_even
+    training = report.training.seconds / 3600 * prices.training_per_hour
+    avoided, attempts = report.saving_per_1000_calls / 1000, 0.0  # Net of the student's cost already, so it errs low.
+    if even := report.analysis.break_even if report.analysis else None:
         training = even.compute_dollars + even.teacher_dollars
-        avoided, attempts = even.basis.avoided(prices), prices.student(even.basis.student)
-    else:  # Its saving is net of the student's cost already, so this errs low.
-        training = report.training.seconds / 3600 * prices.training_per_hour
-        avoided, attempts = report.saving_per_1000_calls / 1000, 0
+        if even.basis:
+            avoided, attempts = even.basis.avoided(prices), prices.student(even.basis.student)
     by_answer = avoided / report.served_share if report.served_share else 0
     return _Rates(report.content_hash, training, by_answer, attempts / tried if tried else 0)

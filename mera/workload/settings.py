@@ -50,7 +50,6 @@ class GatewaySettings(Record, frozen=True):
 
 
 class UiSettings(Record, frozen=True):
-    password_env: str = Field("MERA_UI_PASSWORD", description="The variable that holds the dashboard's password.")
     gateway_url: str | None = Field(None, pattern=r"^https?://", description="A gateway whose health it should show.")
     mlflow_url: str | None = Field(None, pattern=r"^https?://", description="For links. Unset: services.mlflow_uri.")
     prefect_url: str | None = Field(None, pattern=r"^https?://", description="Likewise, for services.prefect_api_url.")

@@ -1,5 +1,6 @@
 """List and search the lake's tapes, reading as little of it as will do."""
 
+import json
 import re
 import time
 from collections.abc import Sequence
@@ -75,8 +76,7 @@ def search_tapes(
     used its seconds.
     """
     deadline = time.monotonic() + seconds
-    spellings = [once := orjson.dumps(text)[1:-1].decode(), orjson.dumps(once)[1:-1].decode()]  # In arguments, twice.
-    pattern = "(?i)" + "|".join(re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", one) for one in dict.fromkeys(spellings))
+    pattern = _pattern(text)
     with connect(snapshot) as db:
         ((end,),) = db.sql("SELECT count(*) FROM _links").fetchall()
         named = _named(db, text, limit) if before is None else []
@@ -92,6 +92,13 @@ def search_tapes(
                 break
         tapes = dict.fromkeys([*named, *_tapes_of(db, [id for id, _ in hits])])
         return Found(_summaries(db, list(tapes)), end - before, before)
+
+
+def _pattern(text: str) -> str:
+    """The lake holds JSON, in which a tool's arguments are JSON again, spelled as the model chose."""
+    in_arguments = [json.dumps(one, ensure_ascii=only)[1:-1] for one in (text, text.lower()) for only in (False, True)]
+    spellings = dict.fromkeys(json.dumps(one, ensure_ascii=False)[1:-1] for one in (text, *in_arguments))
+    return "(?i)" + "|".join(re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", one) for one in spellings)
 
 
 def _filters(db: Any, served_by: str | None, marked_bad: str | None) -> tuple[str, list[str]]:

@@ -22,9 +22,20 @@ CREATE OR REPLACE TABLE part AS
 SELECT held.*, _calls.position, timestamp, span, response_id, served_by, scenario, seed, turn
 FROM _calls JOIN held USING (id) WHERE {}
 """
-_GIVEN = f"""
+_CANDIDATES = """
+CREATE OR REPLACE TABLE candidates AS WITH names AS (SELECT unnest([id, span, response_id]) AS name FROM part)
+FROM _feedback WHERE span IN (FROM names) OR "call" IN (FROM names) OR trace IN (SELECT trace FROM part)
+    OR tape IN (SELECT tape_id FROM part) OR tape_id IN (SELECT tape_id FROM part)
+"""
+# Another tape may share a trace or a response's id, so only the whole lake can place such feedback.
+_IS_PLAIN = """
+SELECT count(*) = 0 FROM candidates
+WHERE NOT coalesce(span IN (SELECT span FROM part) OR "call" IN (SELECT id FROM part), false)
+  AND ("call" IS NOT NULL OR trace IS NOT NULL OR (span IS NOT NULL AND tape IS NULL))
+"""
+_GIVEN = """
 CREATE OR REPLACE TABLE given AS SELECT slice_id, tape_id, name, score, value, comment, timestamp
-FROM ({attached("part", "part")}) WHERE tape_id IN (SELECT tape_id FROM part)
+FROM ({}) WHERE tape_id IN (SELECT tape_id FROM part)
 """
 _CALLS = """
 SELECT _calls.* EXCLUDE (instructions, user_lines), split FROM _calls JOIN held USING (id) WHERE {}
@@ -50,7 +61,8 @@ def gather(db: Any, condition: str, parameters: Sequence[object]) -> str:
     db.execute(f"CREATE OR REPLACE TABLE held AS SELECT {columns} FROM _links WHERE {condition}", parameters)
     # A link's `added` is its call's `position`, though early lakes lack it.
     where = at_positions([added for (added,) in db.sql("SELECT added FROM held").fetchall()])
-    db.execute(_PART.format(where)).execute(_GIVEN)
+    ((is_plain,),) = db.execute(_PART.format(where)).execute(_CANDIDATES).execute(_IS_PLAIN).fetchall()
+    db.execute(_GIVEN.format(attached(*(("part", "part") if is_plain else ("_calls", "_links")), "candidates")))
     return where
 
 

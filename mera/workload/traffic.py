@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from mera.traces.lake import Snapshot
 from mera.traces.sql import connect
 
+_CURRENT = timedelta(days=30)
 _EXTENT = "SELECT count(*), max(timestamp) FILTER (timestamp <= ?) FROM _calls"
 _COUNTS = """
 SELECT floor((epoch(timestamp) - $start) / $seconds)::INT, served_by, count(*) FROM _calls
@@ -20,18 +21,19 @@ class Traffic:
     """In the whole lake."""
     latest: datetime | None
     periods: dict[datetime, Counter[str]]
-    """Calls by who answered, in each period up to that of the latest call. Empty where no call has a time."""
+    """Calls by who answered, in each period up to now, or to the end of an old log. Empty where no call has a time."""
 
 
 def traffic_of(snapshot: Snapshot, period: timedelta, count: int) -> Traffic:
+    now, epoch = datetime.now(UTC), datetime.fromtimestamp(0, UTC)
     with connect(snapshot) as db:
         # One wrong clock must not push all the real calls off the chart.
-        ((slices, latest),) = db.execute(_EXTENT, [datetime.now(UTC).replace(tzinfo=None)]).fetchall()
+        ((slices, latest),) = db.execute(_EXTENT, [now.replace(tzinfo=None)]).fetchall()
         if latest is None:
             return Traffic(slices, None, {})
-        epoch = datetime.fromtimestamp(0, UTC)
         latest = max(epoch, latest.replace(tzinfo=UTC))
-        starts = [latest - (latest - epoch) % period - before * period for before in reversed(range(count))]
+        end = now if now - latest < _CURRENT else latest  # Calls that have stopped must show as a gap.
+        starts = [end - (end - epoch) % period - before * period for before in reversed(range(count))]
         span = {"since": starts[0].replace(tzinfo=None), "until": (starts[-1] + period).replace(tzinfo=None)}
         rows = db.execute(_COUNTS, span | {"start": starts[0].timestamp(), "seconds": period.total_seconds()})
         periods = {start: Counter[str]() for start in starts}

@@ -106,6 +106,7 @@ def _gather(
     with connect(snapshot, memory_mb=400) as db:
         db.execute(_TABLES, scope)
         sums = "count(*) FILTER (wrong), count(*) FILTER (teacher_disagrees), coalesce(sum(cost), 0)"
+        ((last,),) = db.sql("SELECT max(timestamp) FROM audited WHERE wrong IS NOT NULL").fetchall()
         ((wrong, disagrees, cost),) = db.sql(f"SELECT {sums} FROM audited").fetchall()
         shares = "SELECT avg((route IN ('skill', 'student'))::INT) FROM _calls WHERE version = $version"
         ((share,),) = db.execute(f"{shares} AND timestamp >= $since AND route <> 'holdout'", scope).fetchall()
@@ -129,6 +130,7 @@ def _gather(
             student_share=max(report.served_share, share or 0),
             fallback_rate=report.fallback_rate,
             audits=_by_tape(db, "audited", "wrong::INT - teacher_disagrees::INT", "wrong"),
+            last_audit=last,
             figures={"wrong": wrong, "teacher_disagreed": disagrees, "audit_cost": cost} | limits,
             **more,
         )

@@ -28,7 +28,7 @@ def in_process(loop, folder):
     from mera.dashboards.catalogue import Catalogue
 
     async def start():
-        runner = web.AppRunner(Dashboard(folder, Login("MERA_UI_PASSWORD", "127.0.0.1"), Catalogue()).application())
+        runner = web.AppRunner(Dashboard(folder, Login("127.0.0.1"), Catalogue()).application())
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         return runner

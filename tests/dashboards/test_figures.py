@@ -65,13 +65,15 @@ def test_the_saving_is_net_of_attempts_audits_hosting_and_rejected_training(tmp_
     assert parts == pytest.approx((10, 1.2, 0.4, 0.2, 3, 5.2))
 
 
-def test_traffic_ends_at_the_latest_call_that_is_not_in_the_future(traces):
+def test_traffic_ends_now_or_with_an_old_logs_latest_call(traces):
     noon = datetime(2020, 5, 1, 12, tzinfo=UTC).timestamp()
     times = [noon - 7200, noon - 1, noon, noon + 5, noon - 10**6, time.time() + 10**6, None]
     traces.add([record(request(f"Hello {n}"), "Hi", timestamp=when) for n, when in enumerate(times)])
     traffic = traffic_of(traces.lake.head(), timedelta(hours=1), 4)
     assert {start.hour: by["teacher"] for start, by in traffic.periods.items()} == {9: 0, 10: 1, 11: 1, 12: 2}
     assert traffic.slices == 7
+    traces.add([record(request("Recent"), "Hi", timestamp=time.time() - 2 * 86400)])
+    assert [by.total() for by in traffic_of(traces.lake.head(), timedelta(days=1), 4).periods.values()] == [0, 1, 0, 0]
 
 
 @pytest.mark.parametrize("text", ['say "hi"', "50%_off", "a.*(b", "C:\\temp", "ÉCOLE", "it's; --"])
@@ -103,6 +105,14 @@ def test_long_tapes_are_listed_newest_first_in_a_lake_from_before_links_had_plac
         listed = [(row["opening"], row["calls"]) for row in list_tapes(snapshot, 2) + list_tapes(snapshot, 1, 2)]
         assert listed == [("Turn 0", 40), ("Where is A3?", 1), ("Where is A2?", 1)]
         assert len(read_tape(snapshot, "long").calls) == search_tapes(snapshot, "long", 5, 60).tapes[0]["calls"] == 40
+
+
+def test_feedback_on_a_shared_response_id_is_on_one_tape(traces):
+    traces.add([record(request(f"Hello {n}"), "Hi", id="same", timestamp=n + 1) for n in range(3)])
+    snapshot = traces.lake.head().adding(
+        "feedback", [table_of([{"call": "same", "name": "success", "score": 0}], "feedback")]
+    )
+    assert [read_tape(snapshot, row["tape"]).success for row in list_tapes(snapshot, 5)] == [False, None, None]
 
 
 def test_quarantine_is_grouped_without_each_records_details(traces):

@@ -42,7 +42,11 @@ def test_an_empty_workload_says_what_to_do_next(tmp_path, loop):
     with in_process(loop, tmp_path) as ui:
         for path, step in steps.items():
             page = ui.get(path)
-            assert (page.status_code, step in words(page), "can't be read" in words(page)[:300]) == (200, True, False)
+            assert (page.status_code, step in words(page), 'troubles" data-live><p' in page.text.replace("\n", "")) == (
+                200,
+                True,
+                False,
+            )
     assert not (tmp_path / ".mera" / "mlflow.db").exists()
 
 
@@ -54,6 +58,8 @@ def test_an_empty_workload_says_what_to_do_next(tmp_path, loop):
         {"Origin": ""},
         {"Origin": "http://127.0.0.1:1"},
         {"Sec-Fetch-Site": "same-site"},
+        {"Origin": "https://example.org", "Sec-Fetch-Site": "same-origin"},
+        {"X-Forwarded-For": "192.0.2.1"},
         {"Origin": "http://example.org", "Host": "example.org", "Sec-Fetch-Site": "same-origin"},
     ],
 )
@@ -65,6 +71,7 @@ def test_an_action_from_anywhere_else_does_nothing(ui, workload, headers):
 
 def test_a_rollback_needs_a_reason_and_a_page_left_open_takes_back_nothing_newer(ui, workload):
     Releases(workload).promote("2")
+    assert "Nothing changed" in words(ui.post("/release/rollback", data=ROLL_BACK))
     refused = ui.post("/release/rollback", data={"target": "2", "reason": " "})
     assert (refused.status_code, "Give a reason" in words(refused), champion(workload)) == (400, True, 2)
     first, second = (ui.post("/release/rollback", data={"target": "2", "reason": HOSTILE}) for _ in range(2))
