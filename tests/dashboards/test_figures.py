@@ -49,6 +49,7 @@ def test_the_saving_is_net_of_attempts_audits_hosting_and_rejected_training(tmp_
     outcomes = [Outcome(str(n), "s", usage, student_usage=usage, confidence=-1 if n else None) for n in range(2)]
     analysis = SimpleNamespace(break_even=break_even(outcomes, prices, 3600, 0.5, Upkeep()))
     facts = {"prices": prices, "student_share": 0.5, "served_share": 0.5, "fallback_rate": 0.5, "analysis": analysis}
+    facts |= {"training": SimpleNamespace(seconds=0), "saving_per_1000_calls": 0}
     monkeypatch.setattr(Report, "load", lambda path: SimpleNamespace(content_hash=path.stem, **facts))
     workload.report_path("").parent.mkdir(parents=True)
     for name in ("live", "rejected"):
