@@ -29,7 +29,7 @@ effect_slices = 12
 max_minutes = 0.25
 
 [train]
-max_minutes = 4
+max_minutes = 3
 
 [routing]
 max_slices = 400
