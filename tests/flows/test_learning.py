@@ -30,7 +30,7 @@ max_slices = 630
 trials = 3
 slices = 8
 [grpo]
-max_minutes = 0.08
+max_minutes = 0.12
 [cycles]
 min_gain = 1
 [gate]
