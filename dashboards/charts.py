@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-_TICKS = 5
+_TICKS = 6
 _NEAR_ACROSS, _NEAR_DOWN = 7, 7
 
 

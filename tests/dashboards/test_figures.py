@@ -35,7 +35,7 @@ from tests.helpers import Traces, calls, order_log, record, request
 def test_an_axis_has_a_few_ticks_that_span_its_values(values, step):
     ticks = axis(values, step).ticks
     slack = (ticks[1] - ticks[0]) * 1e-3
-    assert 2 <= len(ticks) <= 8
+    assert 2 <= len(ticks) <= 9
     assert ticks[0] - slack <= min(values) <= max(values) <= ticks[-1] + slack
 
 

@@ -61,7 +61,7 @@ def site(world, loop, tmp_path_factory):
     program("chromium", "Debian's chromium")
     workload = Workload.open(folder := copy_of(world, tmp_path_factory.mktemp("site")))
     with gateway_for(folder, loop) as gateway:
-        for start in range(2000, 2030, 6):
+        for start in range(200, 230, 6):
             send_some(gateway, start)
     said = record(request(HOSTILE, system=HOSTILE), calls(HOSTILE, text=HOSTILE), tape_id="odd", timestamp=time.time())
     workload.ingest([str(write_log(folder / "odd.jsonl", [said, {"request": {"messages": HOSTILE}}]))])
@@ -217,7 +217,7 @@ def test_every_query_finds_a_real_gateways_metrics_in_a_real_prometheus(world, l
             return [q for q in queries if all(row["value"][1] == "NaN" for row in ask("/query", query=q)["result"])]
 
         expected = {"MeraManyErrors", "MeraUnsafeAnswer"}
-        until(lambda: not empty() and pending(ask) >= expected, lambda: send_some(gateway, 3000))
+        until(lambda: not empty() and pending(ask) >= expected, lambda: send_some(gateway, 300))
         assert (empty(), pending(ask)) == ([], expected)
         assert ask("/label/job/values", **{"match[]": "mera_workers_ready"}) == ["mera-gateway"]
         assert {rule["health"] for rule in ask("/rules")["groups"][0]["rules"]} == {"ok"}
