@@ -101,7 +101,7 @@ def test_a_schedule_fires_a_cycle_whose_canary_becomes_champion_and_a_bad_one_is
     def send_until_no_canary(gateway):
         deadline = time.monotonic() + 240
         while workload.live.read().canary:
-            (call,) = traffic([number := next(numbers)])
+            (call,) = traffic([(number := next(numbers)) % 900])  # The tiny student is unsure of longer numbers.
             assert gateway.send(call["request"], x_mera_tape=f"tape{number}").status == 200
             assert time.monotonic() < deadline, mera("-C", tmp_path, "status").stdout
             time.sleep(0.02)
