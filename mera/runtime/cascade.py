@@ -98,6 +98,8 @@ class Experiences:
             return Attempt("skill", reason="answer too long")
         checking = partial(_check_action, skill, self._check, request, reply)
         verdict = await asyncio.to_thread(checking) if self._state.verifiers.slow else checking()
+        if verdict.outcome == "pass":  # A constant may have the right form, and be someone else's order.
+            verdict = check_grounding(skill.grounded, request, reply)
         if verdict.outcome == "pass" and book.redacted:  # A constant may be the stand-in for an address in the prompt.
             verdict = check_stand_ins(book.redacted, [str(leaf) for _, leaf in leaves(request.messages)], reply)
         if verdict.outcome != "pass":

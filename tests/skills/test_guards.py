@@ -73,6 +73,16 @@ def test_each_check_names_itself(state, asked, reply, reason):
     assert propose(state, asked, reply).reason == (reason and f"check failed: {reason}")
 
 
+def test_an_experience_may_not_name_an_order_that_nobody_gave(state):
+    from benchmarks.episodes_illegal import _by_experience
+
+    asked = desk("please cancel order A1111.")
+    given, other = (
+        asyncio.run(_by_experience(state, asked, calls("cancel_order", order=id))) for id in ("A1111", "B2222")
+    )
+    assert (bool(given.reply), other.reply, "not copied" in other.reason) == (True, None, True)
+
+
 def test_the_teachers_held_out_actions_pass(state, data):
     actions = [slice for slice in data.splits["gate"] + data.splits["report"] if slice.output.tool_calls]
     assert len(actions) > 100
