@@ -10,6 +10,7 @@ from ray import tune
 
 from mera.core import progress
 from mera.core.errors import MeraError
+from mera.core.processes import return_freed_memory
 from mera.core.stored import atomic
 from mera.core.values import Json
 from mera.models.adapters import hash_adapter
@@ -57,6 +58,7 @@ class Trials:
 def on_ray(workload: Workload, stage: str, workers: int = 1) -> Iterator[Trials]:
     """Each trial gets room for up to `workers`, itself included."""
     progress.report(stage, 0, "starting Ray")
+    return_freed_memory()
     scratch = workload.store / "training"
     shutil.rmtree(scratch, ignore_errors=True)  # What the last trials made has been kept by now.
     with ray_cluster(workload.settings.services.ray_address, scratch / "ray"):

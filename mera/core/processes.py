@@ -1,8 +1,10 @@
-"""For the processes that mera starts with `multiprocessing`."""
+"""What mera's processes ask of the system."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 
 
@@ -16,3 +18,9 @@ def end_with_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=wait, daemon=True).start()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each finished model's thread has freed, which adds up to gigabytes over a few cycles."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from mera.core.errors import BrokenStateError, InputError, brief
+from mera.core.processes import return_freed_memory
 from mera.models.adapters import WEIGHTS
 from mera.models.probe import TOP_TOKENS, Prompts, Reading
 
@@ -29,6 +30,7 @@ def backend_name() -> str:
 
 
 def load_base(folder: Path) -> Any:
+    return_freed_memory()
     _keep_freed_memory()
     device, dtype = best_device()
     try:
