@@ -45,8 +45,10 @@ FROM made WHERE served_by <> 'teacher' AND draw(id || 'a') < if(by_canary, 0.5, 
 """
 _FEEDBACK = """
 SELECT * REPLACE (renamed(id, $n) AS id, renamed(span, $n) AS span, renamed(tape_id, $n) AS tape_id,
-                  renamed(trace, $n) AS trace, (draw(id || $n) > 0.02)::INT AS score)
-FROM said WHERE renamed(tape_id, $n) IN (SELECT tape_id FROM made)
+                  renamed(trace, $n) AS trace, (draw(id || $n) > 0.02)::INT AS score,
+                  ended AS timestamp, ended AS ingested_at)
+FROM said JOIN (SELECT tape_id AS tape_made, max(timestamp) AS ended FROM made GROUP BY 1)
+ON tape_made = renamed(tape_id, $n)
 """
 
 

@@ -20,6 +20,7 @@ from mera.dashboards.rendering import STATIC, render, url
 from mera.dashboards.visit import Done, Page, Visit
 from mera.release.history import whoever_runs_this
 from mera.release.live import Live
+from mera.traces.sql import sharing
 from mera.workload.folder import Workload
 from mera.workload.settings import Settings
 
@@ -116,7 +117,8 @@ class Dashboard:
                 status, problem = _explained(error)
                 visit = Visit(workload, workload.live.read(), self._catalogue, given, who, troubles)
         try:
-            page = view(visit)
+            with sharing():
+                page = view(visit)
         except Exception as error:
             page = Page("problem", {})
             if not problem:

@@ -10,7 +10,8 @@ turn_off_telemetry()
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Two test processes share the cores, and an OpenMP thread that spins while it waits would starve the other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-os.environ["RAY_worker_niceness"] = "0"  # Ray's own 15 would leave a trial almost nothing beside the other process.
+# Ray's own 15 would leave a trial almost nothing beside the other process.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 for name in [name for name in os.environ if name.startswith("MERA_")]:
     del os.environ[name]
 

@@ -85,7 +85,11 @@ def write_parquet(path: Path, table: str, pieces: Iterable[pa.Table]) -> int:
     rows = 0
     # Trying a dictionary or statistics on hashes and long texts takes longer than writing them.
     repeating = [name for name in SCHEMAS[table].names if name in _REPEATING]
-    options = {"compression": "zstd", "use_dictionary": repeating, "write_statistics": ["timestamp", "position"]}
+    options = {
+        "compression": "zstd",
+        "use_dictionary": repeating,
+        "write_statistics": ["timestamp", "ingested_at", "position", "added"],
+    }
     with atomic(path) as temporary, pq.ParquetWriter(temporary, SCHEMAS[table], **options) as writer:
         for piece in filter(len, pieces):
             writer.write_table(piece)

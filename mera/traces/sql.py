@@ -2,7 +2,9 @@
 
 import glob
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import duckdb
 
@@ -14,6 +16,7 @@ from mera.traces.schemas import SCHEMAS
 PLACE = "row_number() OVER (ORDER BY timestamp NULLS FIRST, position)"
 """A call's place in the traffic. One with no time can't be shown to be recent, so it counts as oldest."""
 _RETRY_MINUTES = 10
+_shared: ContextVar[dict[str, duckdb.DuckDBPyConnection] | None] = ContextVar("shared", default=None)
 
 
 def attached(calls: str = "_calls", links: str = "_links", feedback: str = "_feedback") -> str:
@@ -112,23 +115,46 @@ FROM kinds WHERE role NOT IN ('system', 'developer');
 """
 
 
+@contextmanager
+def sharing() -> Iterator[None]:
+    """Within it, a snapshot is opened once for all its readers, which saves each a tenth of a second."""
+    token = _shared.set(opened := dict[str, duckdb.DuckDBPyConnection]())
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+        for db in opened.values():
+            db.close()
+
+
 def connect(snapshot: Snapshot, memory_mb: int | None = None) -> duckdb.DuckDBPyConnection:
     """Work that needs more than `memory_mb` spills to disk."""
+    if (opened := _shared.get()) is None:
+        return _open(snapshot, memory_mb)
+    if (key := f"{snapshot.root} {snapshot.manifest.id}") not in opened:
+        opened[key] = _open(snapshot, None)
+    own = f"reader_{uuid.uuid4().hex}"  # For the tables that it makes.
+    return opened[key].cursor().execute(f"CREATE SCHEMA {own}; SET search_path = '{own},main'")
+
+
+def _open(snapshot: Snapshot, memory_mb: int | None) -> duckdb.DuckDBPyConnection:
     spill = snapshot.root / "spill" / uuid.uuid4().hex
     spill.parent.mkdir(parents=True, exist_ok=True)
     config: Json = {"autoinstall_known_extensions": False, "temp_directory": str(spill)}
     if memory_mb:
         config |= {"memory_limit": f"{memory_mb}MB", "threads": 2, "preserve_insertion_order": False}
     db = duckdb.connect(config=config)
-    db.execute("SET enable_progress_bar = false")
+    db.execute("SET enable_progress_bar = false; SET GLOBAL parquet_metadata_cache = true")
     for table, schema in SCHEMAS.items():
-        db.register(f"_no_{table}", schema.empty_table())
-        rows = db.table(f"_no_{table}")
+        rows = db.from_arrow(schema.empty_table())
         if files := [glob.escape(path) for path in snapshot.paths(table)]:
             stored = db.read_parquet(files, union_by_name=True, hive_partitioning=False)
             newer = (pair for pair in zip(rows.columns, rows.types, strict=True) if pair[0] not in stored.columns)
-            rows = stored.project(", ".join(["*", *(f'NULL::{kind} AS "{name}"' for name, kind in newer)]))
-        rows.create_view(f"_{table}")
+            stored.project(", ".join(["*", *(f'NULL::{kind} AS "{name}"' for name, kind in newer)])).create_view(
+                f"_{table}"
+            )
+        else:
+            rows.create(f"_{table}")
     return db.execute(_VIEWS)
 
 

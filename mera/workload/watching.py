@@ -11,7 +11,7 @@ from mera.release.live import ConflictError, Live, Released
 from mera.release.verdicts import Evidence, Ruling, judge_canary, judge_champion
 from mera.runtime.cascade import FAILED, TIMED_OUT
 from mera.traces.lake import Snapshot
-from mera.traces.sql import attached, connect
+from mera.traces.sql import at_positions, attached, connect
 from mera.workload.folder import Workload
 from mera.workload.releasing import AUTOMATIC, Releases
 
@@ -19,8 +19,8 @@ _MOST_TAPES = 100_000
 _TAIL = 0.025
 _TABLES = """
 CREATE TABLE audited AS
-SELECT coalesce(l.tape_id, a.slice_id) AS tape_id, a.* FROM _audits a LEFT JOIN _links l ON l.id = a.slice_id
-WHERE version = $version AND timestamp >= $since
+SELECT coalesce(l.tape_id, a.slice_id) AS tape_id, a.* FROM _audits a LEFT JOIN {links} l ON l.id = a.slice_id
+WHERE a.version = $version AND a.timestamp >= $since
 """
 _CALLS = """
 CREATE TABLE recent AS
@@ -33,13 +33,13 @@ SELECT tape_id, timestamp, route, reason, student_seconds FROM recent WHERE vers
 UNION ALL SELECT tape_id, timestamp, 'shadow', reason, student_seconds FROM audited WHERE in_shadow
 """
 _SCORES = f"""
-CREATE TABLE scores AS SELECT tape_id, score FROM ({attached("recent", "recent")})
+CREATE TABLE scores AS SELECT tape_id, score FROM ({attached("recent", "recent", "since")})
 WHERE score IS NOT NULL AND tape_id IN (SELECT tape_id FROM recent);
-CREATE TABLE older AS SELECT id, tape_id FROM _links SEMI JOIN scores USING (tape_id) ANTI JOIN recent USING (id)
+CREATE TABLE older AS SELECT id, tape_id, added FROM _links SEMI JOIN scores USING (tape_id) ANTI JOIN recent USING (id)
 """
 # A tape's side was drawn at random. Each of ours is set against the tape just before it, from the same hour.
 _FEEDBACK = """
-WITH begun AS (SELECT tape_id FROM _calls JOIN older USING (id) WHERE route IS NOT NULL), tapes AS (
+WITH begun AS (SELECT tape_id FROM _calls JOIN older USING (id) WHERE route IS NOT NULL AND {older}), tapes AS (
     SELECT tape_id, min(timestamp) AS started,
            bool_or(version IS NOT DISTINCT FROM $version AND route <> 'holdout') AS ours
     FROM recent SEMI JOIN scores USING (tape_id) ANTI JOIN begun USING (tape_id)
@@ -102,9 +102,12 @@ def _gather(
 ) -> Evidence:
     """`stepped` is given for a canary. A champion is judged by its audits alone."""
     report, settings = Report.load(workload.report_path(released.report_id)), workload.settings.release
-    scope = {"version": released.version, "since": since.replace(tzinfo=None) if since else datetime.min}  # noqa: DTZ901
+    start = since.replace(tzinfo=None) if since else datetime.min  # noqa: DTZ901
+    scope = {"version": released.version, "since": start}
     with connect(snapshot, memory_mb=400) as db:
-        db.execute(_TABLES, scope)
+        if stepped:
+            db.execute(_CALLS, {"since": start})
+        db.execute(_TABLES.format(links="recent" if stepped else "_links"), scope)
         sums = "count(*) FILTER (wrong), count(*) FILTER (teacher_disagrees), coalesce(sum(cost), 0)"
         ((last,),) = db.sql("SELECT max(timestamp) FROM audited WHERE wrong IS NOT NULL").fetchall()
         ((wrong, disagrees, cost),) = db.sql(f"SELECT {sums} FROM audited").fetchall()
@@ -112,13 +115,17 @@ def _gather(
         ((share,),) = db.execute(f"{shares} AND timestamp >= $since AND route <> 'holdout'", scope).fetchall()
         more: dict[str, Any] = {}
         if stepped:
-            db.execute(_CALLS, {"since": scope["since"]}).execute(_TRIED, [released.version]).execute(_SCORES)
+            db.execute("CREATE TABLE since AS FROM _feedback WHERE ingested_at >= ?", [start])
+            db.execute(_TRIED, [released.version]).execute(_SCORES)
+            older = at_positions([added for (added,) in db.sql("SELECT added FROM older").fetchall()])
             recent = "SELECT count(DISTINCT tape_id) FROM audited WHERE wrong IS NOT NULL AND timestamp >= ?"
             more = {
                 "errors": _by_tape(db, "tried", "reason IN (?, ?)", "student_seconds", FAILED, TIMED_OUT),
                 "slow": _by_tape(db, "tried", "student_seconds > ?", "student_seconds", settings.slow_seconds),
                 "fallbacks": _by_tape(db, "tried", "route = 'fallback'", "nullif(route, 'shadow')"),
-                "feedback": db.execute(_FEEDBACK, {"version": released.version, "bad": settings.bad_score}).fetchall(),
+                "feedback": db.execute(
+                    _FEEDBACK.format(older=older), {"version": released.version, "bad": settings.bad_score}
+                ).fetchall(),
                 "step_audits": db.execute(recent, [stepped.replace(tzinfo=None)]).fetchall()[0][0],
                 "step_minutes": (datetime.now(UTC) - stepped).total_seconds() / 60,
             }
