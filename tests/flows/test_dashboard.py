@@ -207,9 +207,10 @@ def test_every_query_finds_a_real_gateways_metrics_in_a_real_prometheus(world, l
 
     def until(holds, meanwhile=lambda: None):
         deadline = time.monotonic() + 60
-        while not holds() and time.monotonic() < deadline:
+        while not (held := holds()) and time.monotonic() < deadline:
             meanwhile()
             time.sleep(0.5)
+        return held
 
     with gateway_for(copy_of(world, tmp_path), loop) as gateway, prometheus(tmp_path, gateway.port) as ask:
 
@@ -217,10 +218,10 @@ def test_every_query_finds_a_real_gateways_metrics_in_a_real_prometheus(world, l
             return [q for q in queries if all(row["value"][1] == "NaN" for row in ask("/query", query=q)["result"])]
 
         expected = {"MeraManyErrors", "MeraUnsafeAnswer"}
-        until(lambda: not empty() and pending(ask) >= expected, lambda: send_some(gateway, 300))
-        assert (empty(), pending(ask)) == ([], expected)
+        # An early scrape may catch only the unknown signatures, so this waits for the shares to settle.
+        settled = until(lambda: (empty(), pending(ask)) == ([], expected), lambda: send_some(gateway, 300))
+        assert settled, (empty(), pending(ask))
         assert ask("/label/job/values", **{"match[]": "mera_workers_ready"}) == ["mera-gateway"]
         assert {rule["health"] for rule in ask("/rules")["groups"][0]["rules"]} == {"ok"}
         gateway.process.terminate()
-        until(lambda: "MeraGatewayDown" in pending(ask))
-        assert "MeraGatewayDown" in pending(ask)
+        assert until(lambda: "MeraGatewayDown" in pending(ask))
