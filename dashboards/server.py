@@ -27,9 +27,8 @@ def serve(folder: Path, host: str, port: int, announce: Callable[[str], None]) -
     log_to_stderr()
     give_up_on_mlflow_soon()
     with listen(host, port) as listener:
-        with suppress(
-            Exception
-        ):  # The first question loads MLflow's store, which takes seconds. Pages report any fault.
+        # The first question loads MLflow's store, which takes seconds. Pages report any fault.
+        with suppress(Exception):
             catalogue.ask(workload, Registry.latest, _FIRST_SECONDS)
         app = Dashboard(workload.root, login, catalogue).application()
         asyncio.run(_run(app, listener, lambda: announce(url_of(host, listener))))

@@ -13,6 +13,7 @@ from mera.episodes.tape import author_of
 from mera.gateway.metrics import Metrics
 from mera.gateway.recorder import Recorder
 from mera.traces.quarantine import count_by_reason, with_reason
+from mera.traces.sql import meanwhile
 from mera.workload.tape_search import list_tapes, search_tapes
 from mera.workload.tapes import THUMBS, Recorded, read_recorded
 
@@ -48,7 +49,8 @@ def tape(visit: Visit) -> Page:
 
 
 def diff(visit: Visit) -> Page:
-    old, new = _read(visit, "old").tape, _read(visit, "new").tape
+    with meanwhile(lambda: _read(visit, "new")) as other:
+        old, new = _read(visit, "old").tape, other.result().tape
     runs = aligned(old.steps[:_MOST_STEPS], new.steps[:_MOST_STEPS])
     rows = [(same, a, b) for same, left, right in runs for a, b in zip_longest(left, right)]
     first = next((min(left.start, right.start) for same, left, right in runs if not same), None)

@@ -1,10 +1,13 @@
 """DuckDB views over a snapshot. Each caller gets its own in-memory database, so none locks another out."""
 
 import glob
+import threading
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
 
 import duckdb
 
@@ -15,7 +18,9 @@ from mera.traces.schemas import SCHEMAS
 
 PLACE = "row_number() OVER (ORDER BY timestamp NULLS FIRST, position)"
 """A call's place in the traffic. One with no time can't be shown to be recent, so it counts as oldest."""
+T = TypeVar("T")
 _RETRY_MINUTES = 10
+_opening = threading.Lock()
 _shared: ContextVar[dict[str, duckdb.DuckDBPyConnection] | None] = ContextVar("shared", default=None)
 
 
@@ -29,17 +34,20 @@ def attached(calls: str = "_calls", links: str = "_links", feedback: str = "_fee
         SELECT id, tape_id, trace FROM {links}
         WHERE id IN (SELECT id FROM hit) OR tape_id IN (SELECT tape FROM {feedback})
            OR trace IN (SELECT trace FROM {feedback})
-    ), named AS (
-        SELECT id, hit.position, tape_id, unnest([id, span, response_id]) AS name FROM hit JOIN near USING (id)
-    ),
+    ), placed AS (SELECT id, hit.position, tape_id FROM hit JOIN near USING (id)),
+    named AS (SELECT hit.position, unnest([id, span, response_id]) AS name FROM hit),
     -- A response's id may be shared, so the call that came in the same record goes first.
     aimed AS (SELECT *, if(span IN (SELECT span FROM hit), span, coalesce("call", span)) AS target FROM {feedback})
     SELECT f.* EXCLUDE (tape_id, target), c.id AS slice_id,
            coalesce(c.tape_id, t.tape_id, own.tape_id, f.tape_id) AS tape_id
     FROM aimed f
-    LEFT JOIN (SELECT DISTINCT ON (name) * FROM named ORDER BY name, position DESC) c ON c.name = f.target
-    LEFT JOIN (SELECT DISTINCT tape_id FROM near) own ON own.tape_id = f.tape
-    LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM near GROUP BY trace) t ON t.trace = f.trace
+    LEFT JOIN (SELECT name, max(position) AS position FROM named WHERE name IN (FROM names) GROUP BY name) latest
+        ON latest.name = f.target
+    LEFT JOIN placed c ON c.position = latest.position
+    LEFT JOIN (SELECT DISTINCT tape_id FROM near WHERE tape_id IN (SELECT tape FROM {feedback})) own
+        ON own.tape_id = f.tape
+    LEFT JOIN (SELECT trace, min(tape_id) AS tape_id FROM near WHERE trace IS NOT NULL GROUP BY trace) t
+        ON t.trace = f.trace
     WHERE f.name IS NOT NULL
     """
 
@@ -127,14 +135,23 @@ def sharing() -> Iterator[None]:
             db.close()
 
 
+@contextmanager
+def meanwhile(read: Callable[[], T]) -> Iterator[Future[T]]:
+    """Read in another thread during the block. A query on a small table leaves the other cores idle."""
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(copy_context().run, read)
+
+
 def connect(snapshot: Snapshot, memory_mb: int | None = None) -> duckdb.DuckDBPyConnection:
     """Work that needs more than `memory_mb` spills to disk."""
     if (opened := _shared.get()) is None:
         return _open(snapshot, memory_mb)
-    if (key := f"{snapshot.root} {snapshot.manifest.id}") not in opened:
-        opened[key] = _open(snapshot, None)
+    with _opening:
+        if (key := f"{snapshot.root} {snapshot.manifest.id}") not in opened:
+            opened[key] = _open(snapshot, None)
+        cursor = opened[key].cursor()
     own = f"reader_{uuid.uuid4().hex}"  # For the tables that it makes.
-    return opened[key].cursor().execute(f"CREATE SCHEMA {own}; SET search_path = '{own},main'")
+    return cursor.execute(f"CREATE SCHEMA {own}; SET search_path = '{own},main'")
 
 
 def _open(snapshot: Snapshot, memory_mb: int | None) -> duckdb.DuckDBPyConnection:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from mera.release.live import Live
 from mera.release.verdicts import Evidence, Ruling
 from mera.traces.lake import Snapshot
+from mera.traces.sql import meanwhile
 from mera.workload.coverage import Coverage, coverage
 from mera.workload.folder import Workload
-from mera.workload.watching import rulings
+from mera.workload.watching import canarys_ruling, champions_ruling
 
 _HALTED = "The kill switch was used. Nothing is released automatically until a person releases a version."
 
@@ -21,10 +22,9 @@ class Standing:
 
 
 def standing_of(workload: Workload, snapshot: Snapshot, live: Live) -> Standing:
-    covered = coverage(workload, snapshot, live.champion) if live.champion else None
-    judged = {
-        "champion" if released == live.champion else "canary": (evidence, ruling)
-        for released, evidence, ruling in rulings(workload, snapshot, live)
-    }
+    with meanwhile(lambda: canarys_ruling(workload, snapshot, live)) as canary:
+        covered = coverage(workload, snapshot, live.champion) if live.champion else None
+        ruled = {"champion": champions_ruling(workload, snapshot, live), "canary": canary.result()}
+    judged = {alias: one[1:] for alias, one in ruled.items() if one}
     warnings = [covered.warning if covered else None, _HALTED if live.halted else None]
     return Standing(judged, covered, list(filter(None, warnings)))

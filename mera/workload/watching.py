@@ -15,6 +15,7 @@ from mera.traces.sql import at_positions, attached, connect
 from mera.workload.folder import Workload
 from mera.workload.releasing import AUTOMATIC, Releases
 
+Ruled = tuple[Released, Evidence, Ruling]
 _MOST_TAPES = 100_000
 _TAIL = 0.025
 _TABLES = """
@@ -83,18 +84,26 @@ def act_on(workload: Workload, snapshot: Snapshot) -> str:
     return " ".join(said) or "Nothing is live."
 
 
-def rulings(workload: Workload, snapshot: Snapshot, live: Live) -> list[tuple[Released, Evidence, Ruling]]:
-    found, settings = [], workload.settings.release
-    if live.champion:
-        evidence = _gather(workload, snapshot, live.champion, live.champion_since, None)
-        found.append((live.champion, evidence, judge_champion(evidence)))
-    if canary := live.canary:
-        evidence = _gather(workload, snapshot, canary.released, canary.started, canary.stepped)
-        ruling = judge_canary(evidence, canary.share, settings)
-        if ruling.action == "promote" and settings.mode == "manual":
-            ruling = Ruling("hold", f"{ruling.reason} It waits for `mera promote {canary.released.version}`.")
-        found.append((canary.released, evidence, ruling))
-    return found
+def rulings(workload: Workload, snapshot: Snapshot, live: Live) -> list[Ruled]:
+    return [one for ruling in (champions_ruling, canarys_ruling) if (one := ruling(workload, snapshot, live))]
+
+
+def champions_ruling(workload: Workload, snapshot: Snapshot, live: Live) -> Ruled | None:
+    if not live.champion:
+        return None
+    evidence = _gather(workload, snapshot, live.champion, live.champion_since, None)
+    return live.champion, evidence, judge_champion(evidence)
+
+
+def canarys_ruling(workload: Workload, snapshot: Snapshot, live: Live) -> Ruled | None:
+    if not (canary := live.canary):
+        return None
+    settings = workload.settings.release
+    evidence = _gather(workload, snapshot, canary.released, canary.started, canary.stepped)
+    ruling = judge_canary(evidence, canary.share, settings)
+    if ruling.action == "promote" and settings.mode == "manual":
+        ruling = Ruling("hold", f"{ruling.reason} It waits for `mera promote {canary.released.version}`.")
+    return canary.released, evidence, ruling
 
 
 def _gather(
