@@ -20,7 +20,7 @@ def isolated(work: Callable[..., T], *arguments: Any) -> tuple[T, float]:
 
 
 def tune_allocator() -> None:
-    """mera keeps glibc from handing freed tensors back to the kernel, so its peers get that too."""
+    """mera keeps glibc from handing freed tensors back to the kernel, so its peers get that too, at any size."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         trim_threshold, mmap_max = -1, -4
         libc.mallopt(trim_threshold, 2**31 - 1)

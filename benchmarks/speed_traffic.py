@@ -27,7 +27,6 @@ from mera.workload.folder import Workload, create_workload, settings_text
 
 SNIPS = Path("snips/traces.jsonl.gz")
 BATCH = 16
-_DEMO_TAPES = 3600
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def _dataset(log: Path | None) -> Dataset:
     with tempfile.TemporaryDirectory() as scratch:
         create_workload(folder := Path(scratch), settings_text(folder))
         if log is None:
-            write_traffic(log := folder / "traffic.jsonl", _DEMO_TAPES)
+            write_traffic(log := folder / "traffic.jsonl")
         workload = Workload.open(folder)
         workload.ingest([str(log.resolve())])
         return workload.dataset(workload.snapshot())

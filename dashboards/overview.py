@@ -73,12 +73,6 @@ def _about_serving(visit: Visit, standing: Standing | None) -> Iterator[Notice]:
         yield from _about_gateway(url)
     if visit.trying("The journal", lambda: _is_backed_up(visit)):
         yield Notice("Calls are waiting in the journal, so these figures lack them. `mera status` stores them.")
-    if live.canary:
-        yield Notice(
-            f"Version {live.canary.released.version} is the canary. Its evidence is on the release page.",
-            "/release",
-            False,
-        )
     if disabled := visit.trying("The disabled experiences", visit.workload.disabled.read):
         yield Notice(f"The teacher stands in for {counted(len(disabled), 'disabled experience')}.", "/skills", False)
 

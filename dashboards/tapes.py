@@ -70,7 +70,7 @@ def rate(visit: Visit) -> Done:
     if len(comment) > _COMMENT_CHARS:
         raise InputError(f"The comment has {len(comment):,} characters, and may have {_COMMENT_CHARS:,}. Shorten it.")
     given = {"call": call or None, "tape": recorded.tape.id, "name": THUMBS, "value": score, "comment": comment or None}
-    recorder = Recorder(visit.workload, [], Metrics.unshared())
+    recorder = Recorder(visit.workload, [], Metrics.unshared(), may_wait=True)
     is_kept = recorder.record("feedback", uuid.uuid4().hex, time.time(), None, request=given)
     recorder.rotate()
     if not is_kept:

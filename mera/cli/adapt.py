@@ -12,7 +12,6 @@ from mera.core.errors import InputError
 if TYPE_CHECKING:
     from mera.gate.report import Report
 
-_DEMO_TAPES = 3600
 _DEMO_TRAFFIC = "synthetic-help-desk.jsonl"
 _DEMO_SETTINGS = """\
 # The demo's workload. Its traffic is synthetic. The sizes are cut down to suit a laptop; the gate's claim is not.
@@ -86,7 +85,7 @@ def demo(session: Session, folder: Path) -> None:
         raise InputError(f"{session.folder} is a workload of yours. Give the demo a new folder: mera demo DIR")
     if not settings.exists():
         create_workload(session.folder, _DEMO_SETTINGS.format(student=CPU_STUDENT))
-        write_traffic(traffic, _DEMO_TAPES)
+        write_traffic(traffic)
     with session.workload() as workload:
         from mera.workload.releasing import Releases
 

@@ -1,5 +1,7 @@
 """Errors meant for the user. Each message gives the value, the rule and the next step."""
 
+import re
+
 
 class MeraError(Exception):
     """The work failed."""
@@ -18,6 +20,6 @@ class BrokenStateError(MeraError):
 
 
 def brief(error: BaseException) -> str:
-    """A library's error on one line, to quote in ours."""
-    lines = str(error).strip().splitlines()
+    """A library's error on one line, to quote in ours. An address in it loses its password."""
+    lines = re.sub(r"://[^/\s]*@", "://", str(error)[:5000]).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -16,6 +16,11 @@ def dumps(value: Any) -> str:
     return orjson.dumps(value).decode()
 
 
+def unquoted(value: Any) -> str:
+    """A string as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else dumps(value)
+
+
 def parse_container(text: str) -> Json | list[Any] | None:
     """The object or array that the text spells, if it spells one within the nesting limit."""
     if text.lstrip()[:1] not in ("{", "["):

@@ -29,6 +29,6 @@ def generate(tapes: int, seed: int = 0) -> Iterator[Json]:
             yield {"synthetic": True, "timestamp": _START + 60 * number + index, **record, "request": request}
 
 
-def write_traffic(path: Path, tapes: int, seed: int = 0) -> None:
+def write_traffic(path: Path, tapes: int = 3600, seed: int = 0) -> None:
     with atomic(path) as temporary:
         temporary.write_text("".join(dumps(record) + "\n" for record in generate(tapes, seed)), encoding="utf-8")

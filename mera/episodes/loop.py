@@ -11,7 +11,7 @@ from typing import Literal
 
 from mera.core.chat import Reply, Request, ToolCall
 from mera.core.errors import InputError
-from mera.core.values import Json, dumps
+from mera.core.values import Json, dumps, unquoted
 from mera.episodes.agent import Agent, Environment
 from mera.episodes.arguments import fault_in
 from mera.episodes.programs import Programs
@@ -175,7 +175,7 @@ class Episode:
         # Parsed again, so that an environment which changes its arguments can't change the record.
         result = self._environment.call(call.name, ToolCall(call.name, call.arguments).parsed or {})
         self._ended = self._environment.is_over()
-        return result if isinstance(result, str) else dumps(result)
+        return unquoted(result)
 
     def _note(
         self,

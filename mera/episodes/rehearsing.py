@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mera.core.chat import ToolCall
-from mera.core.values import Json, dumps
+from mera.core.values import Json, unquoted
 from mera.episodes.agent import Scenario
 from mera.episodes.loop import run
 from mera.episodes.programs import Programs
@@ -38,7 +38,7 @@ class ScenarioRehearsal:
                 raise StoppedError("the episode is over" if demonstration else "it acted, and no tape was named")
             actions.append(f"{action.name} {action.arguments}")
             result = environment.call(action.name, ToolCall(action.name, action.arguments).parsed or {})
-            return result if isinstance(result, str) else dumps(result)
+            return unquoted(result)
 
         messages = [
             {"role": "system", "content": self.scenario.agent.instructions},

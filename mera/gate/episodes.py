@@ -24,7 +24,7 @@ _FIRST_SEED = 2**30
 """Held-out seeds start here, and stay below twice this, which any generator takes."""
 
 
-class _BlockedError(Exception):
+class BlockedError(Exception):
     """The gateway would have refused the teacher's answer."""
 
 
@@ -104,12 +104,12 @@ class Arena:
             usage = answer.usage or Usage.estimate(len(dumps(request.body)), len(dumps(answer.reply.to_message())))
             played.dollars += self.prices.teacher(usage)
             if self.blocks and self.blocks(request, answer.reply).outcome != "pass":
-                raise _BlockedError
+                raise BlockedError
             return answer
 
         try:
             tape = await run_async(agent, environment, model, seed=seed, max_calls=self.settings.max_calls)
-        except _BlockedError:
+        except BlockedError:
             return played
         played.success = bool(tape.success)
         played.called = frozenset(name for step in tape.steps if step.tool for name in (step.tool, *step.stack))

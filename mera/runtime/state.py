@@ -23,7 +23,7 @@ from mera.verify.verifiers import Verifiers
 if TYPE_CHECKING:
     from mera.models.remote_model import RemoteModel
 
-_FILE, _ADAPTER = "state.json", "adapter"
+STATE_FILE, _ADAPTER = "state.json", "adapter"
 
 
 class State(Document, frozen=True):
@@ -87,7 +87,7 @@ def save_state(state: State, adapter: Path, states: Path) -> Path:
     states.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=states, prefix=".") as scratch:
         draft = Path(scratch) / "state"
-        state.save(draft / _FILE)
+        state.save(draft / STATE_FILE)
         adapter_of(draft).mkdir()
         for name in hash_adapter(adapter):
             shutil.copyfile(adapter / name, adapter_of(draft) / name)
@@ -100,7 +100,7 @@ def save_state(state: State, adapter: Path, states: Path) -> Path:
 def open_state(folder: Path) -> State:
     """Refuses a state whose files no longer match its name."""
     try:
-        state = State.load(folder / _FILE)
+        state = State.load(folder / STATE_FILE)
     except MeraError as error:
         raise BrokenStateError(str(error)) from error
     if _content_hash(folder) != folder.name:
@@ -115,4 +115,4 @@ def adapter_of(folder: Path) -> Path:
 
 def _content_hash(folder: Path) -> str:
     # Of the file rather than the object, so that a field added by a later release renames nothing.
-    return digest(file_digest(folder / _FILE))
+    return digest(file_digest(folder / STATE_FILE))

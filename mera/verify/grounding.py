@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from mera.core.chat import Reply, Request, text_of
-from mera.core.values import dumps, leaves, parse_container
+from mera.core.values import leaves, parse_container, unquoted
 from mera.core.verdict import PASS, Verdict
 
 MIN_OBSERVATIONS = 10
@@ -38,11 +38,7 @@ def _fields(reply: Reply) -> Iterator[tuple[str, str]]:
     for name, container in calls or [("answer", parse_container(reply.content))]:
         for field, value in leaves(container, name):
             if value is not None and not isinstance(value, bool):
-                yield field, _spelling(value)
-
-
-def _spelling(value: object) -> str:
-    return value if isinstance(value, str) else dumps(value)
+                yield field, unquoted(value)
 
 
 def _context(request: Request) -> str:
@@ -52,7 +48,7 @@ def _context(request: Request) -> str:
         for text in (text_of(message), *(call.arguments for call in Reply.from_message(message).tool_calls)):
             pieces.append(text)
             if "\\" in text and (container := parse_container(text)):
-                pieces += [_spelling(value) for _, value in leaves(container)]
+                pieces += [unquoted(value) for _, value in leaves(container)]
     return "\n".join(pieces)
 
 

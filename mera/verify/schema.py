@@ -66,7 +66,7 @@ def _text_problem(request: Request, reply: Reply) -> str | None:
 
 def _violation(schema: Any, value: Any) -> str | None:
     try:
-        error = next(_validator(dumps(schema)).iter_errors(value), None)
+        error = next(validator_of(dumps(schema)).iter_errors(value), None)
     except Exception as failure:  # The schema is the user's: it may be invalid, or refer to a URL.
         return f"its schema can't be applied ({brief(failure)})"
     if error is None:
@@ -78,7 +78,7 @@ def _violation(schema: Any, value: Any) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _validator(schema_text: str) -> Any:
+def validator_of(schema_text: str) -> Any:
     schema = orjson.loads(schema_text)
     # With a registry of our own, a `$ref` to a URL is an error instead of a download.
     return validator_for(schema, Draft202012Validator)(schema, registry=Registry())

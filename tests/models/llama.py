@@ -1,13 +1,13 @@
 """llama.cpp's real server, on a model converted from tests/tiny.py."""
 
 import json
-import socket
 import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.running import free_port
 from mera.models.adapters import adapter_name, hash_adapter
 from mera.models.export import in_gguf_order, write_gguf
 from tests.helpers import program
@@ -43,12 +43,6 @@ def llama_server(base: Path, adapters: list[Path], folder: Path, *, port=None, o
 
 def gguf_of(adapter, folder):
     return folder / f"{adapter_name(hash_adapter(adapter))}.gguf"
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def convert_base(base, path):

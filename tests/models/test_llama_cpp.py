@@ -8,11 +8,12 @@ import sys
 
 import pytest
 
+from benchmarks.running import free_port
 from mera.cli.adapters import write_adapter
 from mera.core.errors import BrokenStateError, MeraError
 from mera.models.adapters import hash_adapter
 from mera.runtime.state import save_state
-from tests.models.llama import free_port, gguf_of, llama_server
+from tests.models.llama import gguf_of, llama_server
 from tests.models.students import CHATS, assert_same, complete, student
 
 pytestmark = pytest.mark.slow

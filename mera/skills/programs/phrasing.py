@@ -8,7 +8,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from mera.core.values import Json, dumps
+from mera.core.values import Json, unquoted
 from mera.skills.programs.demonstrations import Stretch
 from mera.skills.programs.routines import Routine
 from mera.skills.programs.settings import ProgramSettings
@@ -114,7 +114,7 @@ def _clauses(examples: Sequence[Stretch], settings: ProgramSettings) -> list[Cla
         if example.done and (parts := _abstracted(example.said, values)):
             seen[Clause(parts, routine)].append(example)
             for name, value in values.items():
-                most[routine][name] = max(most[routine].get(name, 1), len(_spelled(value).split()))
+                most[routine][name] = max(most[routine].get(name, 1), len(unquoted(value).split()))
     kept: list[Clause] = []
     for bare in sorted(seen, key=lambda clause: (len(clause.parts), -len(seen[clause]), str(clause))):
         if len({example.tape for example in seen[bare]}) < settings.min_tapes or _gaps(seen[bare][0], kept):
@@ -183,20 +183,16 @@ def _gaps(example: Stretch, clauses: Sequence[Clause]) -> list[str]:
 
 
 def _abstracted(text: str, values: Json) -> tuple[str, ...] | None:
-    names = {_spelled(value): name for name, value in values.items()}
+    names = {unquoted(value): name for name, value in values.items()}
     pieces = re.split(f"({_any_of([*values.values()])})", text) if values else [text]
     parts = tuple(names[piece] if index % 2 else piece.lower() for index, piece in enumerate(pieces))
     return parts if set(parts[1::2]) == set(values) else None
 
 
 def _is_said(text: str, index: int, value: Any) -> bool:
-    return type(value) in (str, int, float) and bool(_spelled(value).strip() and re.search(_any_of([value]), text))
+    return type(value) in (str, int, float) and bool(unquoted(value).strip() and re.search(_any_of([value]), text))
 
 
 def _any_of(values: Sequence[Any]) -> str:
-    spellings = sorted(map(_spelled, values), key=lambda spelling: -len(spelling))
+    spellings = sorted(map(unquoted, values), key=lambda spelling: -len(spelling))
     return rf"(?<!\w)(?:{'|'.join(map(re.escape, spellings))})(?!\w)"
-
-
-def _spelled(value: Any) -> str:
-    return value if isinstance(value, str) else dumps(value)
