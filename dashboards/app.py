@@ -132,7 +132,7 @@ class Dashboard:
         try:
             return Workload.open(self._root), []
         except InputError as error:
-            return Workload(self._root, Settings(), is_sound=False), [f"The settings can't be read. {error}"]
+            return Workload.without_settings(self._root), [f"The settings can't be read. {error}"]
 
     def _after(self, done: Done) -> web.Response:
         """The result travels by a token, so that no link can put words on a page."""

@@ -33,15 +33,14 @@ def candidate_values(workload: Workload, registry: Registry, version: Version, *
 
 
 def stored_report(workload: Workload, registry: Registry, version: Version) -> Report:
-    path = workload.report_path(version.report_id)
-    registry.fetch(version, workload.states / version.content_hash, path)
-    return Report.load(path)
+    workload.fetch(registry, version)
+    return workload.report(version.report_id)
 
 
 def _prompts(workload: Workload, version: Version) -> dict[str, str]:
     """By signature. The evidence of a damaged state can still be read."""
     with suppress(BrokenStateError):
-        skills = open_state(workload.states / version.content_hash).skillbook.skills
+        skills = open_state(workload.state_folder(version.content_hash)).skillbook.skills
         return {id: "…".join(skill.signature.template.parts) for id, skill in skills.items()}
     return {}
 

@@ -16,7 +16,7 @@ def candidates(visit: Visit) -> Page:
     versions = visit.catalogue.versions(visit.workload)
 
     def report_of(version: Version) -> Report | None:
-        if (path := visit.workload.report_path(version.report_id)).exists():
+        if (path := visit.workload.store.fetch(visit.workload.report_path(version.report_id))).exists():
             return Report.load(path)
         return visit.catalogue.ask(visit.workload, lambda registry: stored_report(visit.workload, registry, version))
 

@@ -9,11 +9,12 @@ from prefect.states import Completed
 
 from mera.core import progress
 from mera.gate.report import Report
+from mera.storage.store import BusyError
 from mera.tasks.chain import distil_team, gate_solo
 from mera.tasks.experiences import mine_experiences
 from mera.tasks.gate import replay_gate
 from mera.tasks.grpo import reinforce_adapter
-from mera.tasks.ingest import ingest_paths, ingest_sources, plan_cycle, plan_if_due
+from mera.tasks.ingest import ingest_paths, ingest_sources, plan_cycle, plan_if_due, tidy_lake
 from mera.tasks.programs import induce_programs
 from mera.tasks.register import register_candidate
 from mera.tasks.release import offer_candidate
@@ -24,7 +25,7 @@ from mera.tasks.skills import update_skillbook
 from mera.tasks.teacher import replay_teacher
 from mera.tasks.train import train_adapter
 from mera.workload.course import Course
-from mera.workload.folder import BusyError, Workload
+from mera.workload.folder import Workload
 from mera.workload.plan import Plan, TooLittleTrafficError
 
 
@@ -44,6 +45,7 @@ def scheduled_cycle(folder: Path) -> State[None]:
     try:
         with workload.lock("cycle", wait=False), progress.watching(_log_finished):
             ingest_sources(workload)
+            tidy_lake(workload)
             if isinstance(plan := plan_if_due(workload), str):
                 return Completed(name="Skipped", message=plan)
             version, report = _adapt(plan)

@@ -1,5 +1,6 @@
 """The canary's step and the rollback. They sit apart from the cycle so that a run imports no torch or Ray."""
 
+import asyncio
 from pathlib import Path
 
 from prefect import flow
@@ -13,7 +14,12 @@ from mera.workload.folder import Workload
 @flow(name="mera-canary", persist_result=False)
 def canary(folder: Path) -> State[None]:
     """Weigh the audits so far: widen the canary, promote it, roll it back or hold. Test the champion for drift."""
-    return Completed(message=step_canary(Workload.open(folder)))
+    message = step_canary(workload := Workload.open(folder))
+    if (note := workload.timetable.read()) and note.pool:  # This run shows that the pool has a worker.
+        from mera.flows.deployments import note_next_cycle
+
+        asyncio.run(note_next_cycle(workload, note.cron, note.timezone, note.pool))
+    return Completed(message=message)
 
 
 @flow(name="mera-rollback", persist_result=False)

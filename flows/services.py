@@ -2,16 +2,28 @@
 
 import atexit
 import os
-import socket
 import subprocess
 import sys
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 
+from mera.core import telemetry
 from mera.core.errors import MeraError, brief
+from mera.gateway.listening import listen
 from mera.workload.folder import Workload
 
 _START_SECONDS = 180
+
+
+def run_environment(workload: Workload) -> dict[str, str]:
+    """What the process of a flow needs, wherever it runs."""
+    tune = {
+        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Tune would swallow the first Ctrl-C.
+    }
+    # On every system, this keeps Ray on loopback.
+    local = {} if workload.settings.services.ray_address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return telemetry.OFF | tune | local
 
 
 class Services:
@@ -20,17 +32,14 @@ class Services:
     def __init__(self, workload: Workload, port: int = 0) -> None:
         settings = workload.settings.services
         self._server: subprocess.Popen[bytes] | None = None
-        self._listener = None if settings.prefect_api_url else _listen(port)
+        self._listener = None if settings.prefect_api_url else listen("127.0.0.1", port)
         self._port = self._listener.getsockname()[1] if self._listener else 0
         self.api_url = settings.prefect_api_url or f"http://127.0.0.1:{self._port}/api"
-        self._home = workload.store / "prefect"
+        self._home = workload.local / "prefect"
         # An address left in the shell for other work must not receive this workload's runs.
         os.environ.pop("PREFECT_PROFILE", None)
         os.environ.update(PREFECT_HOME=str(self._home), PREFECT_API_URL=self.api_url)
-        if not settings.ray_address:
-            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On every system, this keeps Ray on loopback.
-        os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
-        os.environ["TUNE_DISABLE_SIGINT_HANDLER"] = "1"  # Tune would swallow the first Ctrl-C.
+        os.environ.update(run_environment(workload))
         # Prefect sends its last logs as the process exits. Registered before it is imported, this runs after that.
         atexit.register(self._stop)
 
@@ -38,7 +47,7 @@ class Services:
         """Start the embedded server, unless a server is configured."""
         if self._listener is None:
             return
-        self._home.mkdir(exist_ok=True)
+        self._home.mkdir(parents=True, exist_ok=True)
         with self._listener as listener:
             arguments = [str(listener.fileno()), *(["--scheduler"] if scheduler else [])]
             # The API has no login and decides what the runner executes, so no web page may call it.
@@ -54,6 +63,7 @@ class Services:
 
     def wait(self) -> None:
         """Until Prefect answers."""
+        import httpx
         from prefect import get_client
 
         if self._server:
@@ -66,16 +76,14 @@ class Services:
                     f"Prefect's server did not start: {brief(error)}. If its history is damaged, delete {self._home}."
                 ) from error
         with get_client(sync_client=True) as client:
-            if failure := client.api_healthcheck():
-                raise MeraError(f"Prefect can't be reached: {brief(failure)}. Check services.prefect_api_url.")
+            try:
+                client.read_deployments(limit=1)  # Unlike its health check, this needs the login and the database.
+            except httpx.HTTPError as error:
+                raise MeraError(
+                    f"Prefect can't be reached: {brief(error)}. Check services.prefect_api_url, and "
+                    "PREFECT_API_AUTH_STRING if it has a login."
+                ) from error
 
     def _stop(self) -> None:
         if self._server:
             self._server.communicate()
-
-
-def _listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise MeraError(f"Can't listen on port {port}: {os.strerror(error.errno or 0)}. Change --port.") from error

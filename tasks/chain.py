@@ -22,7 +22,7 @@ from mera.skills.book import SkillBook
 from mera.tasks.stage import stage
 from mera.tasks.trial import dapo_trial, sft_trial
 from mera.tasks.tuning import Trials, on_ray
-from mera.train.checkpoint import Checkpoint, Training
+from mera.train.checkpoint import Training
 from mera.train.grpo_settings import Reinforced
 from mera.train.packing import Example
 from mera.workload.plan import Plan
@@ -82,12 +82,13 @@ def _distil(plan: Plan) -> Distilled:
         success = {name: _choice_success(plan, states[name], adapters[name]) for name in states}
         training = training.model_copy(update={"choice_success": success, "chosen": better_of(success)})
     folder = save_state(states[training.chosen], adapters[training.chosen], solos_in(plan.cycle.folder))
+    plan.workload.store.publish(folder)
     return Distilled(filters=filters, solo=folder.name, training=training)
 
 
 def _sft(plan: Plan, trials: Trials, examples: list[Example], adapter: Path) -> tuple[State, SoloTraining]:
-    settings, resume = plan.workload.settings, Checkpoint(plan.cycle.folder / "solo.safetensors")
-    data = {"base": plan.base, "examples": examples, "resume": resume, "start": None}
+    settings, resume = plan.workload.settings, trials.place(plan.cycle.folder / "solo.safetensors")
+    data = {"base": plan.base, "examples": examples, "resume": resume, "start": None, "output": trials.place(adapter)}
     (result,) = trials.run(sft_trial, data, settings.train.model_dump() | {"max_minutes": settings.chain.sft_minutes})
     metrics = trials.keep(result, adapter)
     done = Training.model_validate_json(metrics["result"])
@@ -105,7 +106,8 @@ def _sft(plan: Plan, trials: Trials, examples: list[Example], adapter: Path) -> 
 
 def _dapo(plan: Plan, trials: Trials, state: State, start: Path, adapter: Path) -> tuple[State, Reinforced]:
     settings = plan.workload.settings
-    data: Json = {"state": state, "start": start, "episodes": settings.episodes, "plugins": plan.workload.root}
+    data: Json = {"state": state, "episodes": settings.episodes, "plugins": plan.workload.root}
+    data |= {"start": trials.place(start), "output": trials.place(adapter)}
     (result,) = trials.run(dapo_trial, data, settings.grpo.model_dump() | {"max_minutes": settings.chain.dapo_minutes})
     metrics = trials.keep(result, adapter)
     done = Reinforced.model_validate_json(metrics["result"])
@@ -126,7 +128,9 @@ def _choice_success(plan: Plan, state: State, adapter: Path) -> float:
 
 def _report(plan: Plan, distilled: Distilled, judged: Judged) -> ChainReport:
     if distilled.solo:
-        keep_solo(solos_in(plan.cycle.folder) / distilled.solo, state := plan.workload.states / judged.content_hash)
+        state = plan.workload.state_folder(judged.content_hash)
+        keep_solo(solos_in(plan.cycle.folder) / distilled.solo, state)
+        plan.workload.store.publish(solos_in(state))
         decision = _judge(plan, solos_in(state) / distilled.solo)
     else:
         reason = "No tape of the train split passed the filters. Record the team's episodes, or change [chain]."

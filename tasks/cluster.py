@@ -1,9 +1,11 @@
 """A Ray to train on: the configured cluster, or a local one that lives as long as the stage."""
 
 import signal
+import socket
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +15,7 @@ from mera.core.errors import MeraError, brief
 
 _OBJECT_STORE_BYTES = 512 * 2**20
 _MAX_THREADS = 16
+_CHECK_SECONDS, _ABSENT_SECONDS = 2, 30
 
 
 @contextmanager
@@ -21,12 +24,7 @@ def ray_cluster(address: str | None, logs: Path) -> Iterator[None]:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         if address:
-            try:
-                ray.init(address=address, log_to_driver=False)
-            except ConnectionError as error:
-                raise MeraError(
-                    f"Ray at {address} can't be reached: {brief(error)}. Check services.ray_address."
-                ) from error
+            _join(address)
         else:
             _start_local(logs, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mera"))))
         stack.callback(ray.shutdown)
@@ -37,13 +35,32 @@ def ray_cluster(address: str | None, logs: Path) -> Iterator[None]:
         yield
 
 
+def without_api_server() -> AbstractContextManager[object]:
+    """Without the dashboard it runs only the usage module, which probes the clouds' metadata addresses.
+
+    It does so even when usage statistics are off, and no setting stops that.
+    """
+    return mock.patch("ray._private.node.Node.start_api_server")
+
+
+def _join(address: str) -> None:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if port.isdecimal():  # Ray itself would keep trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, log_to_driver=False)
+    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+        raise MeraError(
+            f"Ray at {address} can't be reached: {brief(error)}. Check services.ray_address and RAY_AUTH_TOKEN, and "
+            "that this machine runs a node of that cluster."
+        ) from error
+
+
 def _start_local(logs: Path, scratch: Path) -> None:
     # Ray's sockets live in its folder, and a socket's path may have only about 100 bytes.
     logs.mkdir(parents=True, exist_ok=True)
     (scratch / "r").symlink_to(logs)
-    # Without the dashboard, Ray's API server runs only its usage module, which probes the clouds' metadata
-    # addresses even when usage statistics are off. No setting stops that, so the server is not started.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with without_api_server():
         ray.init(
             address="local",
             include_dashboard=False,
@@ -73,5 +90,37 @@ def room_for(each: Mapping[str, float], nodes: Sequence[Mapping[str, float]]) ->
     return sum(int(min(node.get(name, 0) // amount for name, amount in each.items())) for node in nodes)
 
 
-def live_nodes() -> list[dict[str, float]]:
+def able_nodes(needs_gpu: bool) -> list[dict[str, float]]:
+    """Ray would queue work that none of them can take, for ever."""
+    nodes = _live_nodes()
+    if able := [node for node in nodes if node.get("CPU", 0) >= 1 and (node.get("GPU", 0) >= 1 or not needs_gpu)]:
+        return able
+    lack, step = ("a GPU", ", or unset services.needs_gpu") if needs_gpu else ("a core", "")
+    raise MeraError(f"None of Ray's {len(nodes)} nodes has {lack} to give. Start a worker that does{step}.")
+
+
+class Room:
+    """Gives up on work whose nodes have left the cluster. It goes on waiting for those that are only busy."""
+
+    def __init__(self, each: Mapping[str, float], count: int) -> None:
+        self._each, self._count = each, count
+        self._checked = self._found = time.monotonic()
+
+    def require(self) -> None:
+        if (now := time.monotonic()) - self._checked < _CHECK_SECONDS:
+            return
+        self._checked = now
+        if room_for(self._each, _live_nodes()) >= self._count:
+            self._found = now
+        elif now - self._found > _ABSENT_SECONDS:
+            wanted = " and ".join(f"{amount:g} {name}" for name, amount in self._each.items())
+            raise MeraError(f"Ray no longer has a node with {wanted}. Start its worker; the next cycle resumes.")
+
+
+def node_name() -> str:
+    own = ray.get_runtime_context().get_node_id()
+    return next((str(node["NodeName"]) for node in ray.nodes() if node["NodeID"] == own), "")
+
+
+def _live_nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -28,7 +28,7 @@ def _judge(course: Course, slept: Slept | None) -> Judged:
     again = second_answers(plan.look.slices, plan.teacher, plan.verifiers.check(), plan.grading.grade)
     with students(workload) as load:
         candidate = load(best.trained.state, course.folder(best.trained.adapter))
-        champion = Contender.stored(workload.states / live.content_hash, load) if live else None
+        champion = Contender.stored(workload.state_folder(live.content_hash), load) if live else None
         judgement = judge(
             candidate,
             best.calibration.routing,
@@ -43,7 +43,8 @@ def _judge(course: Course, slept: Slept | None) -> Judged:
             plan.disabled,
         )
         judgement, programs = with_programs(plan, slept, judgement, candidate, champion) if slept else (judgement, None)
-    content_hash = save_state(judgement.state, course.folder(best.trained.adapter), workload.states).name
+    workload.store.publish(folder := save_state(judgement.state, course.folder(best.trained.adapter), workload.states))
+    content_hash = folder.name
     workload.lineage.record(content_hash, plan.data, plan.look)
     parent = live.version if live else None
     return Judged(judgement=judgement, content_hash=content_hash, parent=parent, again=again, programs=programs)

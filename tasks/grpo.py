@@ -30,8 +30,9 @@ def _reinforce(course: Course, trained: Trained) -> _Result:
         progress.report(_STAGE, 1, "No slice is both hard and gradable.")
         return _Result()
     settings = course.settings.grpo.model_dump() | {"seed": course.settings.grpo.seed + course.number - 1}
-    data: Json = {"state": state, "start": course.folder(trained.adapter), "slices": slices, "prompts": prompts}
+    data: Json = {"state": state, "slices": slices, "prompts": prompts}
     with on_ray(workload, _STAGE, course.settings.services.workers) as trials:
+        data |= {"start": trials.place(course.folder(trained.adapter)), "output": trials.place(course.folder(adapter))}
         data |= {"plugins": workload.root, "helpers": (trials.workers - 1, trials.resources)}
         (result,) = trials.run(grpo_trial, data, settings)
         metrics = trials.keep(result, course.folder(adapter))

@@ -7,6 +7,7 @@ from mera.tasks.stage import stage
 from mera.workload.arrivals import pull_sources
 from mera.workload.folder import Workload
 from mera.workload.plan import Plan, TooLittleTrafficError
+from mera.workload.tidying import tidy
 from mera.workload.unfinished import discard_unfinished
 
 
@@ -22,6 +23,11 @@ def ingest_paths(workload: Workload, paths: Sequence[str]) -> None:
 @stage(retries=1)
 def ingest_sources(workload: Workload) -> None:
     pull_sources(workload)
+
+
+@stage(retries=1)
+def tidy_lake(workload: Workload) -> None:
+    progress.report("Tidying", 1, tidy(workload).summary)
 
 
 @stage(retries=1)

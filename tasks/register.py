@@ -19,7 +19,8 @@ def register_candidate(plan: Plan, report: Report) -> int:
     progress.report("Registering in MLflow", 0)
     path = workload.report_path(digest(report.model_dump(mode="json")))
     report.save(path)
-    state, params = workload.states / report.content_hash, workload.settings.for_logging()
+    workload.store.publish(path)
+    state, params = workload.state_folder(report.content_hash), workload.settings.for_logging()
     registry, tags = workload.registry(), {"prefect_run": str(flow_run.id or "")}
     version = registry.register(state, _local_checks(plan), report, path.stem, params, tags)
     detail = f"version {version}"

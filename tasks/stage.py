@@ -7,6 +7,7 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
 from mera.core.errors import MeraError
+from mera.storage.store import StoreError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -25,5 +26,5 @@ def stage(*, retries: int = 0) -> Callable[[Callable[P, R]], Task[P, R]]:
 
 
 def _may_pass(task: Any, task_run: Any, state: Any) -> bool:
-    """An error of ours has a known cause, and would only happen again."""
-    return not isinstance(state.data, MeraError)
+    """An error of ours has a known cause, and would only happen again, unless that cause is an outage."""
+    return isinstance(state.data, StoreError) or not isinstance(state.data, MeraError)

@@ -1,6 +1,7 @@
 """SFT of the adapter, as a Ray Tune trial."""
 
 from mera.core import progress
+from mera.core.values import Json
 from mera.gate.cycles import TrainingFacts
 from mera.models.network import backend_name
 from mera.runtime.state import State
@@ -36,11 +37,12 @@ def _settings(course: Course, search: Search) -> TrainSettings:
 
 def _train(course: Course, skills: Revised, settings: TrainSettings, solo: str | None) -> Trained:
     plan, lessons, adapter = course.plan, lessons_for(course, skills.book), course.named("adapter")
-    resume = Checkpoint(course.folder(f"{course.named('checkpoint')}.safetensors"))
-    if before := resume.position():
+    resume = course.folder(f"{course.named('checkpoint')}.safetensors")
+    if before := Checkpoint(resume).position():
         plan.cycle.charge(before.seconds, 0)
     with on_ray(plan.workload, _STAGE) as trials:
-        data = {"base": plan.base, "examples": lessons.examples, "resume": resume, "start": course.start}
+        data: Json = {"base": plan.base, "examples": lessons.examples, "resume": trials.place(resume)}
+        data |= {"start": course.start and trials.place(course.start), "output": trials.place(course.folder(adapter))}
         (result,) = trials.run(sft_trial, data, settings.model_dump())
         metrics = trials.keep(result, course.folder(adapter))
     done = Training.model_validate_json(metrics["result"])
@@ -58,6 +60,7 @@ def _train(course: Course, skills: Revised, settings: TrainSettings, solo: str |
     facts = TrainingFacts(
         student=plan.base.name,
         backend=done.backend,
+        worker=metrics["worker"],
         packed=done.packed,
         examples=len(lessons.examples),
         examples_seen=done.examples,

@@ -4,7 +4,8 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,6 +21,8 @@ from mera.gate.rewards import reward_for
 from mera.models.adapters import hash_adapter
 from mera.models.student import BaseModelRef
 from mera.runtime.state import State
+from mera.storage.store import Place, StoreError
+from mera.tasks.cluster import node_name
 from mera.tasks.workers import samplers
 from mera.train.checkpoint import Checkpoint, Training
 from mera.train.grpo import reinforce
@@ -33,14 +36,16 @@ _REPORT_SECONDS = 2
 
 
 def sft_trial(
-    config: Json, base: BaseModelRef, examples: Sequence[Example], resume: Checkpoint, start: Path | None
+    config: Json, base: BaseModelRef, examples: Sequence[Example], resume: Place, start: Place | None, output: Place
 ) -> None:
     with _working() as (folder, tell):
         settings = TrainSettings(**config)
+        checkpoint = Checkpoint(resume.copy_to(folder.with_name("checkpoint")), partial(_keep_if_possible, resume))
+        first = start.copy_to(folder.with_name("start")) if start else None
         done = train_adapter(
-            base.folder(), examples, settings, folder, lambda now: tell(now.done, now.summary), resume, start
+            base.folder(), examples, settings, folder, lambda now: tell(now.done, now.summary), checkpoint, first
         )
-        _hand_over(folder, done)
+        _hand_over(folder, output, done)
 
 
 def search_trial(config: Json, base: BaseModelRef, examples: Sequence[Example], held_out: Sequence[Example]) -> None:
@@ -61,7 +66,8 @@ def search_trial(config: Json, base: BaseModelRef, examples: Sequence[Example], 
 def grpo_trial(
     config: Json,
     state: State,
-    start: Path,
+    start: Place,
+    output: Place,
     slices: Sequence[Slice],
     prompts: Sequence[list[int]],
     plugins: Path,
@@ -77,10 +83,13 @@ def grpo_trial(
         def on_step(now: Reinforced) -> None:
             tell(now.done, f"{now.groups:,} prompts, reward {now.last_reward or 0:.2f}")
 
-        _hand_over(folder, reinforce(base, start, prompts, reward, settings, limit, folder, on_step, others))
+        first = start.copy_to(folder.with_name("start"))
+        _hand_over(folder, output, reinforce(base, first, prompts, reward, settings, limit, folder, on_step, others))
 
 
-def dapo_trial(config: Json, state: State, start: Path, episodes: EpisodeSettings, plugins: Path) -> None:
+def dapo_trial(
+    config: Json, state: State, start: Place, output: Place, episodes: EpisodeSettings, plugins: Path
+) -> None:
     search_in(plugins)
     alone = Alone(find_scenario(str(episodes.environment)), episodes.max_calls, state.verifiers.check())
     base, settings = state.base.folder(), GrpoSettings(**config)
@@ -89,12 +98,15 @@ def dapo_trial(config: Json, state: State, start: Path, episodes: EpisodeSetting
         def on_step(now: Reinforced) -> None:
             tell(now.done, f"{now.groups:,} tasks, reward {now.last_reward or 0:.2f}")
 
-        _hand_over(folder, practise(base, start, alone, PRACTICE_SEEDS, settings, state.limits, folder, on_step))
+        first = start.copy_to(folder.with_name("start"))
+        _hand_over(
+            folder, output, practise(base, first, alone, PRACTICE_SEEDS, settings, state.limits, folder, on_step)
+        )
 
 
 @contextmanager
 def _working() -> Iterator[tuple[Path, Callable[[float, str], None]]]:
-    """A folder for the adapter, and a way to report progress as often as one likes."""
+    """A folder for the adapter, with room beside it, and a way to report progress as often as one likes."""
     torch.set_num_threads(max(1, int(tune.get_context().get_trial_resources().head_cpus)))
     reported = -math.inf
 
@@ -104,11 +116,18 @@ def _working() -> Iterator[tuple[Path, Callable[[float, str], None]]]:
             reported = time.monotonic()
             tune.report({"share_done": done, "detail": detail})
 
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder), tell
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch) / "adapter").mkdir()
+        yield folder, tell
 
 
-def _hand_over(folder: Path, done: Training | Reinforced) -> None:
+def _keep_if_possible(place: Place, checkpoint: Path) -> None:
+    with suppress(StoreError):  # The store may be back before training ends.
+        place.put(checkpoint)
+
+
+def _hand_over(folder: Path, output: Place, done: Training | Reinforced) -> None:
     # Hashed where it was written, so that damage on the way back can't pass as the trained adapter.
     metrics = {"share_done": 1, "detail": "", "result": done.model_dump_json(), "adapter_files": hash_adapter(folder)}
-    tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(str(folder)))
+    output.put(folder)  # A checkpoint of Tune's own would need a disk that the flow can read.
+    tune.report(metrics | {"worker": node_name()})

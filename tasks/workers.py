@@ -1,5 +1,6 @@
 """Spread a replay, or GRPO's sampling, over Ray workers. It imports no Prefect, so a worker needs none."""
 
+import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,8 @@ from mera.models.network import backend_name
 from mera.models.protocol import Chat, Completion, Decoded, ServingModel
 from mera.models.student import BaseModelRef
 from mera.runtime.state import State
-from mera.tasks.cluster import live_nodes, ray_cluster, worker_resources
+from mera.storage.store import Place
+from mera.tasks.cluster import able_nodes, ray_cluster, worker_resources
 from mera.train.grpo_settings import GrpoSettings
 from mera.train.lora import Learner
 from mera.train.rollouts import Helper, Sampling
@@ -32,14 +34,15 @@ _MOST_AHEAD = 32
 def students(workload: Workload) -> Iterator[Load]:
     """Gives a contender from a state and its adapter. On workers, loading one unloads the one before it."""
     services = workload.settings.services
-    if services.workers == 1:
+    if services.workers == 1 and not services.needs_gpu:
         yield Contender.local
         return
-    with ray_cluster(services.ray_address, workload.store / "training" / "ray"):
-        resources, count = worker_resources(live_nodes(), services.workers)
+    with ray_cluster(services.ray_address, workload.local / "training" / "ray"):
+        resources, count = worker_resources(able_nodes(services.needs_gpu), services.workers)
         spread = _Spread([_actor(_Replayer, resources).remote(resources["CPU"]) for _ in range(count)])
         yield lambda state, adapter: Contender(
-            state.model_copy(update={"backend": spread.backend}), lambda: spread.load(state, adapter)
+            state.model_copy(update={"backend": spread.backend}),
+            lambda: spread.load(state, Place(workload.store, adapter)),
         )
         if spread.lost:  # Its calls would count as the student's failures.
             raise MeraError(f"A Ray worker was lost during replay: {brief(spread.lost)}. Run `mera cycle` again.")
@@ -49,7 +52,7 @@ def samplers(
     count: int,
     resources: Mapping[str, float],
     base: BaseModelRef,
-    start: Path,
+    start: Place,
     settings: GrpoSettings,
     answer_tokens: int,
 ) -> list[Helper]:
@@ -98,7 +101,7 @@ class _Spread:
             raise MeraError(f"Ray's workers run on {' and '.join(sorted(backends))}, and a state is judged on one.")
         (self.backend,) = backends
 
-    def load(self, state: State, adapter: Path) -> "_Spread":
+    def load(self, state: State, adapter: Place) -> "_Spread":
         if damage := next(filter(None, ray.get([actor.load.remote(state, adapter) for actor in self._actors])), None):
             raise BrokenStateError(damage)
         return self
@@ -127,13 +130,14 @@ class _Replayer:
     async def backend(self) -> str:
         return backend_name()
 
-    async def load(self, state: State, adapter: Path) -> str | None:
+    async def load(self, state: State, adapter: Place) -> str | None:
         """What is wrong with the state, if anything."""
         if previous := self.__dict__.pop("_model", None):
             await previous.close()
             del previous
         try:
-            self._model = state.load_model(adapter)
+            with tempfile.TemporaryDirectory() as folder:
+                self._model = state.load_model(adapter.copy_to(Path(folder)))
         except BrokenStateError as error:
             return str(error)
         return None
@@ -144,10 +148,11 @@ class _Replayer:
 
 class _Sampler:
     def __init__(
-        self, threads: float, base: BaseModelRef, start: Path, settings: GrpoSettings, answer_tokens: int
+        self, threads: float, base: BaseModelRef, start: Place, settings: GrpoSettings, answer_tokens: int
     ) -> None:
         torch.set_num_threads(int(threads))
-        self._learner = Learner(base.folder(), start, settings.seed)
+        with tempfile.TemporaryDirectory() as folder:
+            self._learner = Learner(base.folder(), start.copy_to(Path(folder)), settings.seed)
         self._sampling = Sampling(self._learner, settings, answer_tokens)
 
     @torch.no_grad()

@@ -17,6 +17,7 @@ from mera.skills.book import SkillSettings
 from mera.skills.experiences import ExperienceSettings
 from mera.skills.mining import build_skillbook
 from mera.skills.vetting import mine
+from mera.storage.store import Store
 from mera.traces.dataset import load_dataset
 from mera.traces.ingest import ingest
 from mera.traces.lake import Lake
@@ -71,8 +72,8 @@ def write_log(path, records):
 class Traces:
     """A lake in a folder."""
 
-    def __init__(self, folder):
-        self.folder, self.lake, self.privacy = folder, Lake(folder / "lake"), PrivacySettings()
+    def __init__(self, folder, store=None):
+        self.folder, self.lake, self.privacy = folder, Lake(store or Store(folder)), PrivacySettings()
 
     def add(self, records):
         return self.add_file(write_log(self.folder / "log.jsonl", records))
@@ -134,9 +135,9 @@ class ScriptedModel:
         return Completion(text, confidence, True, 20, len(text.split()) + 1)
 
 
-def program(name, package):
+def program(name, package, search=None):
     """Its path. Without it a test is skipped, or fails in CI."""
-    if path := shutil.which(name):
+    if path := shutil.which(name, path=search):
         return path
     reason = f"{name} is not on PATH. It is in {package}."
     return pytest.fail(reason) if os.environ.get("CI_REQUIRE_PROGRAMS") else pytest.skip(reason)

@@ -31,7 +31,7 @@ def commands():
         context = click.Context(command, info_name=f"mera {name}")
         usage = " ".join(piece for piece in command.collect_usage_pieces(context) if piece != "[OPTIONS]")
         options = (param.get_help_record(context) for param in command.params if param.name != "json")
-        lines = [f"- `{flag}`: {text}" for flag, text in filter(None, options)]
+        lines = [f"- `{flag}`: {text}" for flag, text in filter(None, options) if text]
         heading = f"### `{f'mera {name} {usage}'.strip()}`"
         sections.append("\n\n".join(filter(None, [heading, command.help, "\n".join(lines)])))
     return "\n\n".join(sections)

@@ -19,8 +19,8 @@ _VLLM_RANKS = (8, 16, 32, 64, 128, 256)
 def adapter(session: Session, version: str, folder: Path) -> None:
     """Write a version's adapter for vLLM and llama.cpp, named by its content hash."""
     with session.workload() as workload:
-        found = workload.registry().version(version)
-        written, text = write_adapter(workload.states / found.content_hash, folder.resolve())
+        found = (registry := workload.registry()).version(version)
+        written, text = write_adapter(workload.fetch(registry, found), folder.resolve())
     session.show({"version": found.number} | written, f"Version {found.number}'s adapter is {text}")
 
 

@@ -10,7 +10,7 @@ import click
 
 from mera.cli.session import Session, command
 from mera.cli.text import WIDTH
-from mera.core.errors import BrokenStateError, InputError, MeraError, brief
+from mera.core.errors import InputError, MeraError, brief
 from mera.core.values import Json
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def import_(session: Session, file: str) -> None:
 
     shared = Shared.read(Path(session.locate([file])[0]))
     with session.workload() as workload, workload.lock("experiences"):
-        workload.imported.read().joined(shared).save(workload.imported.path)
+        workload.imported.add(shared)
     text = f"Imported {shared.count:,} experiences. Those that your tapes bear out go to the gate."
     session.show({"experiences": shared.count}, f"{text}\nNext: {session.command('cycle')}")
 
@@ -103,13 +103,14 @@ def _experiences(workload: "Workload", version: str | None) -> "tuple[int, dict[
 
 
 def _stored_ids(workload: "Workload") -> set[str]:
-    """Read from the folder, so that this works on call while MLflow is down."""
-    from mera.runtime.state import open_state
+    """Read from the store, so that this works on call while MLflow is down."""
+    from mera.runtime.state import STATE_FILE, State
 
     ids: set[str] = set()
-    for folder in workload.states.glob("[!.]*"):
-        with suppress(BrokenStateError):
-            ids |= {e.id for skill in open_state(folder).skillbook.skills.values() for e in skill.experiences}
+    for name in workload.stored_states():
+        with suppress(MeraError):
+            if state := workload.store.load(State, workload.states / name / STATE_FILE):
+                ids |= {e.id for skill in state.skillbook.skills.values() for e in skill.experiences}
     return ids
 
 

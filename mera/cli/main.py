@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from mera.cli import adapt, adapters, chain, data, releases, scheduling, serving, skills, tapes, versions
+from mera.cli import adapt, adapters, chain, data, releases, scheduling, serving, skills, tapes, upkeep, versions
 from mera.cli.session import Session, json_option
 from mera.cli.terminal import silence_exit
 from mera.cli.text import printable
@@ -38,6 +38,10 @@ _COMMANDS = [
     serving.serve,
     serving.ui,
     adapters.adapter,
+    upkeep.doctor,
+    upkeep.tidy,
+    upkeep.backup,
+    upkeep.restore,
 ]
 
 

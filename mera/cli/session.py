@@ -30,7 +30,7 @@ class Session:
         from mera.workload.folder import Workload
 
         workload = Workload.open(self.folder)
-        self.log = workload.store / "mera.log"
+        self.log = workload.local / "mera.log"
         with working(self.log):
             yield workload
 

@@ -17,14 +17,13 @@ from mera.core.stored import atomic
 @click.option("--out", type=click.Path(path_type=Path, dir_okay=False), help="Write that page to this file instead.")
 def report(session: Session, version: str | None, html: bool, out: Path | None) -> None:
     """Show the gate's evidence for a version, by number or alias. The default is the newest."""
-    from mera.gate.report import Report
 
     if html and version and version.endswith((".html", ".htm")):
         raise InputError(f"--html takes no file. To name one, use --out {version}.")
     with session.workload() as workload:
         registry = workload.registry()
         found = registry.version(version)
-        stored = Report.load(workload.report_path(found.report_id))
+        stored = workload.report(found.report_id)
         if html or out:
             from mera.dashboards.candidate import report_page
 
@@ -59,8 +58,8 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
     from mera.workload.teachers import replay_grade, teacher_for
 
     with session.workload() as workload:
-        found = workload.registry().version(version)
-        folder = workload.states / found.content_hash
+        found = (registry := workload.registry()).version(version)
+        folder = workload.fetch(registry, found)
         state = open_state(folder)
         slices, rejected = read_slices(workload.sources(session.locate(paths)), workload.settings.ingest)
         first = f" The first: {rejected[0]}." if rejected else ""

@@ -25,22 +25,34 @@ class Document(Record, frozen=True):
 
     format_version: int = 1
 
+    def encoded(self) -> bytes:
+        return self.model_dump_json(indent=1).encode()
+
     def save(self, path: Path) -> None:
         with atomic(path) as temporary:
-            temporary.write_text(self.model_dump_json(indent=1), encoding="utf-8")
+            temporary.write_bytes(self.encoded())
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        try:
+            return cls.parse(path.read_bytes(), str(path))
+        except OSError as error:
+            raise _unreadable(str(path), error) from error
+
+    @classmethod
+    def parse(cls, raw: bytes, origin: str) -> Self:
         known = cls.model_fields["format_version"].default
         try:
-            data = orjson.loads(path.read_bytes())
-            if data["format_version"] > known:
-                raise MeraError(
-                    f"{path} has format {data['format_version']}, and this mera reads up to {known}. Upgrade mera-ops."
-                )
+            data = orjson.loads(raw)
+            if (found := data["format_version"]) > known:
+                raise MeraError(f"{origin} has format {found}, and this mera reads up to {known}. Upgrade mera-ops.")
             return cls.model_validate(data)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise MeraError(f"{path} can't be read: {brief(error)}. Restore it from a backup.") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise _unreadable(origin, error) from error
+
+
+def _unreadable(origin: str, error: Exception) -> MeraError:
+    return MeraError(f"{origin} can't be read: {brief(error)}. Restore it from a backup.")
 
 
 def read_toml(path: Path) -> Json:

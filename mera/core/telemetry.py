@@ -2,7 +2,7 @@
 
 import os
 
-_OFF = {
+OFF = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -14,4 +14,4 @@ _OFF = {
 
 
 def turn_off_telemetry() -> None:
-    os.environ.update(_OFF)
+    os.environ.update(OFF)

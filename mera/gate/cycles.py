@@ -27,6 +27,8 @@ class CycleSettings(Record, frozen=True):
 class TrainingFacts(Record, frozen=True):
     student: str
     backend: str
+    worker: str = ""
+    """The Ray node's name."""
     packed: bool
     """False where the architecture can't share prefixes, and so ran row by row."""
     examples: int

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mera.core.slices import Slice, effective_size
 from mera.core.stored import Document
+from mera.storage.store import Store
 
 FIRST_SHARE = 0.8
 
@@ -42,10 +43,15 @@ class _Entry(Document, frozen=True):
 
 @dataclass(frozen=True)
 class Ledger:
-    folder: Path
+    store: Store
+
+    @property
+    def _folder(self) -> Path:
+        return self.store.root / "looks"
 
     def counts(self) -> Counter[str]:
-        return Counter(tape for path in self.folder.glob("*.json") for tape in _Entry.load(path).tapes)
+        paths = [self.store.fetch(path) for path in self.store.listing(self._folder) if path.suffix == ".json"]
+        return Counter(tape for path in paths for tape in _Entry.load(path).tapes)
 
     def record(self, look: Look, name: str | None = None) -> None:
         """Call before replaying, so that killing a gate that is going badly saves nothing.
@@ -53,12 +59,11 @@ class Ledger:
         A name stands for one candidate on one set of slices. Recording it again spends no more.
         """
         tapes = tuple(sorted({slice.tape_id for slice in look.slices}))
-        _Entry(tapes=tapes, number=look.number).save(self.folder / f"{name or uuid.uuid4().hex}.json")
+        self.store.save(_Entry(tapes=tapes, number=look.number), self._folder / f"{name or uuid.uuid4().hex}.json")
 
     def recall(self, name: str, slices: Sequence[Slice]) -> Look | None:
         """The look at these slices that was recorded under the name."""
-        if not (path := self.folder / f"{name}.json").exists():
+        if (entry := self.store.load(_Entry, self._folder / f"{name}.json")) is None:
             return None
-        entry = _Entry.load(path)
         tapes = set(entry.tapes)
         return Look(entry.number, [slice for slice in slices if slice.tape_id in tapes])

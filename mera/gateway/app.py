@@ -31,7 +31,7 @@ _PASSED_ON = re.compile(
 )
 _STORED_ANSWER = re.compile(r"/v1/responses/[^/]+(/cancel)?")
 _BODY_SECONDS = 60
-_PROBLEMS = ("not_recording", "not_absorbing", "not_following", "not_loaded", "not_watching", "not_notifying")
+_PROBLEMS = [f"not_{w}" for w in ("recording", "absorbing", "polling", "following", "loaded", "watching", "notifying")]
 
 
 class App:

@@ -12,7 +12,6 @@ from mera.core.stored import Document
 from mera.core.values import digest
 from mera.gate.decide import drop_of
 from mera.gate.replay import replay_async
-from mera.gate.report import Report
 from mera.models.teacher import Teacher
 from mera.release.live import Released
 from mera.runtime.cascade import FAILED, Cascade
@@ -41,7 +40,7 @@ async def require_judged(
 ) -> None:
     if backend == state.backend or state.point is None:
         return
-    path = workload.store / "backends" / f"{digest([released.content_hash, backend])}.json"
+    path = workload.local / "backends" / f"{digest([released.content_hash, backend])}.json"
     path.parent.mkdir(exist_ok=True)
     async with AsyncFileLock(path.with_suffix(".lock")):
         if not path.exists():
@@ -62,9 +61,9 @@ async def _replay(
     backend: str,
     get_teacher: Callable[[], Teacher | None],
 ) -> _Replayed:
-    gate = Report.load(workload.report_path(released.report_id)).gate
-    weights = workload.lineage.judged_on(released.content_hash)
-    slices = await asyncio.to_thread(slices_by_id, workload.lake.head(), weights)
+    gate = (await asyncio.to_thread(workload.report, released.report_id)).gate
+    weights = await asyncio.to_thread(workload.lineage.judged_on, released.content_hash)
+    slices = await asyncio.to_thread(lambda: slices_by_id(workload.lake.head(), weights))
     if not slices:
         raise BrokenStateError(
             f"Version {released.version} was judged on {state.backend}, and the slices to replay it on {backend} are "

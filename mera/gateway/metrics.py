@@ -29,6 +29,7 @@ _GAUGES = {
     "not_recording": "Above 0 while the journal can't be written.",
     "not_absorbing": "1 while the journal can't be moved into the lake.",
     "not_following": "1 while MLflow's aliases can't be followed.",
+    "not_polling": "1 while the live record can't be read from S3.",
     "not_loaded": "Above 0 while the live state, or the list of disabled experiences, can't be loaded.",
 }
 

@@ -22,8 +22,9 @@ _REPEAT_SECONDS = 10
 
 
 class Recorder:
-    def __init__(self, workload: Workload, keys: Sequence[bytes], metrics: Metrics) -> None:
-        self._workload, self._metrics = workload, metrics
+    def __init__(self, workload: Workload, keys: Sequence[bytes], metrics: Metrics, *, may_wait: bool = False) -> None:
+        """Unless it `may_wait` for S3, the supervisor fetches the redaction key for it."""
+        self._workload, self._metrics, self._may_wait = workload, metrics, may_wait
         self._journal = JournalWriter(workload.journal)
         self._may_change = detector(workload.settings.privacy.kinds)
         # As JSON spells them. A short one is a placeholder such as "none", and would blank ordinary words.
@@ -63,7 +64,8 @@ class Recorder:
 
     @cached_property
     def _redaction_key(self) -> bytes:
-        return self._workload.lake.redaction_key()
+        lake = self._workload.lake
+        return lake.key_path.read_bytes() if lake.store.is_remote and not self._may_wait else lake.redaction_key()
 
     def _redacted(self, head: Json, parts: Json) -> bytes:
         redactor = Redactor(self._redaction_key, self._workload.settings.privacy.kinds)

@@ -13,9 +13,11 @@ from mera.core.stored import Document
 from mera.gateway.backends import require_judged
 from mera.gateway.metrics import Metrics
 from mera.gateway.serving import Serving
-from mera.release.live import Live, Released
+from mera.release.live import Live, LiveRecord, Released
 from mera.runtime.cascade import Attempt
 from mera.runtime.state import adapter_of, open_state
+from mera.skills.store import Disabled
+from mera.storage.store import Store
 from mera.verify.safety import safety_check
 from mera.workload.folder import Workload
 from mera.workload.teachers import teacher_for
@@ -34,7 +36,9 @@ class Students:
         self.live = Live()
         self.loaded: dict[Released, Serving] = {}
         self._workload, self._metrics = workload, metrics
-        self._path = workload.store / "gateway" / "last_good.json"
+        self._copies = Store(workload.store.root)
+        """The supervisor keeps them fresh, so that a slow store holds up no request."""
+        self._path = workload.local / "gateway" / "last_good.json"
         self._last_good: Released | None = None
         with suppress(MeraError):
             self._last_good = _LastGood.load(self._path).champion
@@ -79,7 +83,7 @@ class Students:
         """This alone is what a rollback, or the disabling of an experience, waits for."""
         self._poll_disabled()
         try:
-            self.live = self._workload.live.read()
+            self.live = LiveRecord(self._copies).read()
         except MeraError as error:
             if not self._metrics.get("not_loaded"):
                 logger.error("%s What was live goes on being served.", error)
@@ -92,7 +96,7 @@ class Students:
 
     def _poll_disabled(self) -> None:
         try:
-            self._disabled = self._workload.disabled.read()
+            self._disabled = Disabled(self._copies).read()
         except MeraError as error:
             if self._disabled is not None:
                 logger.error("%s No experience answers until then.", error)
@@ -135,7 +139,8 @@ class Students:
             logger.info("Loaded version %d.", released.version)
 
     async def _load(self, released: Released) -> Serving:
-        settings, folder = self._workload.settings, self._workload.states / released.content_hash
+        settings = self._workload.settings
+        folder = await asyncio.to_thread(self._workload.state_folder, released.content_hash)
         state = await asyncio.to_thread(open_state, folder)
         model = await state.connect(adapter_of(folder), settings.remote)
         try:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from mera.core.errors import InputError, MeraError, brief
@@ -15,13 +16,14 @@ from mera.gateway.listening import listen, url_of
 from mera.gateway.metrics import SLOT_BYTES, Metrics
 from mera.gateway.teacher import require_teacher
 from mera.gateway.worker import STOP_SECONDS, log_to_stderr, run_worker
+from mera.storage.store import Store
 from mera.workload.folder import Workload
 from mera.workload.releasing import Releases, give_up_on_mlflow_soon
 from mera.workload.watching import act_on
 
 logger = logging.getLogger(__name__)
 _ABSORB_SECONDS, _FOLLOW_SECONDS, _FIRST_SYNC_SECONDS, _REPEAT_SECONDS = 5, 1, 20, 60
-_LAKE_WAIT_SECONDS = 30
+_COPY_SECONDS, _LAKE_WAIT_SECONDS = 0.5, 30
 
 
 def serve(workload: Workload, host: str, port: int, workers: int, announce: Callable[[str], None]) -> None:
@@ -59,6 +61,11 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
         return process
 
     with listen(host, port) as listener:
+        if workload.store.is_remote:
+            copy = partial(copy_what_is_live, workload)
+            with suppress(OSError, MeraError):  # First, or a rolled-back version would serve for a moment.
+                copy()
+            _repeat(copy, _COPY_SECONDS, "not_polling", "A rollback would not arrive", metrics, stopping)
         processes, started = [start(index) for index in range(workers)], time.monotonic()
         announce(f"{url_of(host, listener)}/v1")
         _repeat(follow, _FOLLOW_SECONDS, "not_following", "MLflow's aliases can't be followed", metrics, stopping)
@@ -83,6 +90,19 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
         absorb()
     except (OSError, MeraError) as error:
         logger.error("Calls are waiting in the journal: %s. The next command that can will store them.", brief(error))
+
+
+def copy_what_is_live(workload: Workload) -> None:
+    """From S3, for the workers. If a copy can't be written, the teacher answers: the old one may be rolled back."""
+    here = Store(workload.store.root)
+    for path in (workload.live.path, workload.disabled.path):
+        if (stored := workload.store.read(path)) != here.read(path):
+            try:
+                here.remove(path) if stored is None else here.write(path, stored)
+            except OSError:
+                here.remove(workload.live.path)
+                raise
+    workload.lake.redaction_key()
 
 
 def _repeat(

@@ -49,7 +49,7 @@ async def _serve(workload: Workload, listener: socket.socket, metrics: Metrics, 
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     access = Access(settings.gateway.api_keys_env)
     teacher = Teacher(settings.teacher, passes_keys=not access.keys)
-    students, draws = Students(workload, metrics), Draws(workload.store / "gateway" / "draws.sqlite")
+    students, draws = Students(workload, metrics), Draws(workload.local / "gateway" / "draws.sqlite")
     recorder = Recorder(workload, [*access.keys, *teacher.keys], metrics)
     auditor = Auditor(workload, teacher, recorder, workers)
     app = App(Services(settings, teacher, students, draws, recorder, metrics, auditor), access, workers)

@@ -5,14 +5,15 @@ import os
 import socket
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
 from mera.core.stored import Document
 from mera.core.values import Json
+from mera.storage.store import Store
 
+_FILE = "history.jsonl"
 Action = Literal["promote", "canary", "step", "rollback", "withdraw", "refuse"]
 
 
@@ -34,18 +35,16 @@ def whoever_runs_this() -> str:
     return socket.gethostname()
 
 
-def append(path: Path, event: Event) -> None:
-    with path.open("a+b") as file:
-        file.seek(max(0, file.tell() - 1))
-        after_a_crash = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * after_a_crash + event.model_dump_json().encode() + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
+def add(store: Store, event: Event | None) -> None:
+    """Unless it is there already."""
+    if event and event not in read(store):
+        store.append(store.root / _FILE, event.model_dump_json().encode())
 
 
-def read(path: Path) -> list[Event]:
+def read(store: Store) -> list[Event]:
     events = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    # Two machines may each have added the same line.
+    for line in dict.fromkeys((store.read(store.root / _FILE) or b"").splitlines()):
         with suppress(ValidationError):  # Half a line. Its event was written again, whole.
             events.append(Event.model_validate_json(line))
     return events

@@ -1,4 +1,4 @@
-"""The live record: what gateways serve. It is a local file, so neither serving nor a rollback waits on MLflow."""
+"""The live record: what gateways serve. It is in the store, so neither serving nor a rollback waits on MLflow."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +14,7 @@ from mera.core.stored import Document, Record
 from mera.core.values import Json
 from mera.release import history
 from mera.release.history import Action, Event
+from mera.storage.store import DamagedError, Store
 
 
 class Released(Record, frozen=True):
@@ -52,6 +53,11 @@ class Live(Document, frozen=True):
             alias: released.version if isinstance(released, Released) else None for alias, released in named.items()
         }
 
+    @property
+    def released(self) -> list[Released]:
+        """Those that are served, or that one rollback would serve."""
+        return [one for one in (self.champion, self.canary.released if self.canary else None, self.previous) if one]
+
     def was_rolled_back(self, released: Released) -> bool:
         """By content, so that a state can't return under a new number."""
         return any(gone.content_hash == released.content_hash for gone in self.rolled_back)
@@ -71,14 +77,18 @@ class ConflictError(MeraError):
 
 @dataclass(frozen=True)
 class LiveRecord:
-    folder: Path
+    store: Store
 
     @property
     def path(self) -> Path:
-        return self.folder / "live.json"
+        return self.store.root / "live.json"
+
+    @property
+    def exists(self) -> bool:
+        return self.store.read(self.path) is not None
 
     def read(self) -> Live:
-        return Live.load(self.path) if self.path.exists() else Live()
+        return self.store.load(Live, self.path) or Live()
 
     def swap(self, seen: Live, change: Change, who: str, reason: str, evidence: Json | None = None) -> Live:
         """Compare and swap."""
@@ -94,37 +104,39 @@ class LiveRecord:
     def update(
         self, decide: Callable[[Live], Change | None], who: str, reason: str, evidence: Json | None = None
     ) -> Live:
-        """The lock is held only while `decide` runs and the file is written."""
-        with FileLock(self.folder / "live.lock"):
-            live = self.read()
-            if (change := decide(live)) is None:
-                return live
-            try:
-                self._log(live.event)
-            except OSError:
-                if change.action != "rollback":  # A line of history is the lesser loss.
-                    raise
-            event = Event(
-                revision=live.revision + 1,
-                time=datetime.now(UTC),
-                who=who,
-                action=change.action,
-                version=change.version,
-                text=change.text,
-                reason=reason,
-                evidence=evidence or {},
-            )
-            latest = {"rollback": event} if change.action == "rollback" else {}
-            live = live.model_copy(update={**change.fields, **latest, "revision": event.revision, "event": event})
-            live.save(self.path)
-            with suppress(OSError):  # The change stands. The next one logs it.
-                self._log(event)
-            return live
+        """`decide` runs again if another machine changes the record meanwhile."""
+        with FileLock(self.store.root / "live.lock"):
+            while True:
+                seen = self.store.read(self.path)
+                live = Live() if seen is None else Live.parse(seen, self.store.address(self.path))
+                if (change := decide(live)) is None:
+                    return live
+                try:
+                    history.add(self.store, live.event)
+                except (OSError, DamagedError):
+                    if change.action != "rollback":  # A line of history is the lesser loss.
+                        raise
+                live = _changed(live, change, who, reason, evidence or {})
+                if self.store.swap(self.path, seen, live.encoded()):
+                    with suppress(OSError, DamagedError):  # The change stands. The next one logs it.
+                        history.add(self.store, live.event)
+                    return live
 
     def history(self) -> list[Event]:
-        latest, events = self.read().event, history.read(self.folder / "history.jsonl")
-        return [*events, latest] if latest and latest not in events[-3:] else events
+        latest, events = self.read().event, history.read(self.store)
+        return [*events, latest] if latest and latest not in events else events
 
-    def _log(self, event: Event | None) -> None:
-        if event and event not in history.read(self.folder / "history.jsonl")[-1:]:
-            history.append(self.folder / "history.jsonl", event)
+
+def _changed(live: Live, change: Change, who: str, reason: str, evidence: Json) -> Live:
+    event = Event(
+        revision=live.revision + 1,
+        time=datetime.now(UTC),
+        who=who,
+        action=change.action,
+        version=change.version,
+        text=change.text,
+        reason=reason,
+        evidence=evidence,
+    )
+    latest = {"rollback": event} if change.action == "rollback" else {}
+    return live.model_copy(update={**change.fields, **latest, "revision": event.revision, "event": event})

@@ -1,10 +1,10 @@
 """MLflow's aliases and stage tags, a copy of the live record. A difference that we did not make is a request."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mera.core.stored import Document
 from mera.release.live import Live
+from mera.storage.store import Store
 
 if TYPE_CHECKING:
     from mera.release.registry import Registry
@@ -22,12 +22,18 @@ class _Written(Document, frozen=True):
 
 
 class Mirror:
-    def __init__(self, registry: "Registry", path: Path) -> None:
-        self._registry, self._path = registry, path
-        self._written = _Written.load(path) if path.exists() else _Written()
+    def __init__(self, registry: "Registry", store: Store) -> None:
+        self._registry, self._store, self._path = registry, store, store.root / "mirror.json"
+        self._written = store.load(_Written, self._path) or _Written()
         self._made, self._found = registry.model()
         # Renamed, moved or emptied: what is missing there is nobody's request, and its numbers mean other states.
         self._is_another = self._made is None or self._written.model_made not in (None, self._made)
+
+    def is_current(self, live: Live) -> bool:
+        """Whether there is nothing to request or to copy, which takes no lock to tell."""
+        whole = (live.revision, {alias: (number,) for alias, number in live.aliases.items()}, self._made)
+        written = (self._written.revision, self._written.aliases, self._written.model_made)
+        return self._made is None or (written == whole and self._found == live.aliases)
 
     def requests(self, live: Live) -> Aliases:
         """The aliases that a person has moved. A rollback that came in between wins over them."""
@@ -39,8 +45,7 @@ class Mirror:
     def copy(self, live: Live) -> None:
         if self._is_another:
             numbers = self._registry.numbers_by_state() if self._made else {}
-            serving = filter(None, (live.champion, live.canary.released if live.canary else None, live.previous))
-            if not self._made or any(one.version not in numbers.get(one.content_hash, ()) for one in serving):
+            if not self._made or any(one.version not in numbers.get(one.content_hash, ()) for one in live.released):
                 return
             self._written = _Written(stages={gone.version: "rolled_back" for gone in live.rolled_back})  # Not there.
         wanted, stages = live.aliases, dict.fromkeys(self._written.stages, "archived") | _stages(live)
@@ -48,14 +53,14 @@ class Mirror:
         whole = whole.model_copy(update={"model_made": self._made})
         if moves := [alias for alias in ("previous", "champion", "canary") if self._found[alias] != wanted[alias]]:
             either = {alias: (self._found[alias], wanted[alias]) for alias in wanted}
-            self._written.model_copy(update={"aliases": either}).save(self._path)
+            self._store.save(self._written.model_copy(update={"aliases": either}), self._path)
         for alias in moves:
             self._registry.set_alias(alias, wanted[alias])
         for version, stage in stages.items():
             if self._written.stages.get(version) != stage:
                 self._registry.tag(version, "stage", stage)
         if moves or whole != self._written:
-            whole.save(self._path)
+            self._store.save(whole, self._path)
 
 
 def _stages(live: Live) -> dict[int, str]:

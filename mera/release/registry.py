@@ -193,5 +193,7 @@ class Registry:
 
     def _experiment(self) -> str:
         if experiment := self._client.get_experiment_by_name(self._name):
+            if experiment.lifecycle_stage == "deleted":  # It keeps its name, and takes no run.
+                self._client.restore_experiment(experiment.experiment_id)
             return str(experiment.experiment_id)
         return str(self._client.create_experiment(self._name, str(self._artifacts) if self._artifacts else None))

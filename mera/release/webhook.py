@@ -4,11 +4,11 @@ import urllib.request
 from http.client import HTTPException
 
 import orjson
-from filelock import FileLock, Timeout
 
 from mera.core.errors import MeraError
 from mera.core.stored import Document
 from mera.release.live import LiveRecord
+from mera.storage.store import BusyError
 
 _SECONDS, _MOST_BEHIND = 3, 20
 
@@ -21,11 +21,17 @@ def deliver(record: LiveRecord, url: str | None, workload: str) -> None:
     """Whatever fails is sent by the next call."""
     if not url:
         return
-    path = record.folder / "webhook.json"
+    store, path = record.store, record.store.root / "webhook.json"
+
+    def last_sent() -> int:
+        return (store.load(_Sent, path) or _Sent(revision=0)).revision
+
+    if last_sent() >= record.read().revision:
+        return
     try:
-        with FileLock(path.with_suffix(".lock"), timeout=_SECONDS):
-            sent = _Sent.load(path).revision if path.exists() else 0
-            for event in record.history()[-_MOST_BEHIND:] if sent < record.read().revision else ():
+        with store.lock("webhook", wait=_SECONDS):
+            sent = last_sent()
+            for event in record.history()[-_MOST_BEHIND:]:
                 if event.revision > sent:
                     text = f"{workload}: {event.text} {event.who}: {event.reason}"
                     # Chat services show `text`, and would read <!channel> in a reason as a command.
@@ -33,8 +39,8 @@ def deliver(record: LiveRecord, url: str | None, workload: str) -> None:
                     body = orjson.dumps(event.model_dump(mode="json") | {"workload": workload, "text": text})
                     request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
                     urllib.request.urlopen(request, timeout=_SECONDS).close()
-                    _Sent(revision=event.revision).save(path)
-    except Timeout:
+                    store.save(_Sent(revision=event.revision), path)
+    except BusyError:
         return  # Another process is sending them.
     except (OSError, ValueError, HTTPException) as error:
         # The address is a secret, and some of these errors quote it.

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from mera.core.errors import InputError, brief
 from mera.core.stored import Document
 from mera.skills.experiences import Experience
+from mera.storage.store import Store
 
 MAX_BYTES, MAX_IMPORTED = 16 * 2**20, 2000
 
@@ -65,10 +66,17 @@ class Shared(Document, frozen=True):
 
 @dataclass(frozen=True)
 class Imported:
-    path: Path
+    store: Store
+
+    @property
+    def path(self) -> Path:
+        return self.store.root / "experiences" / "imported.json"
 
     def read(self) -> Shared:
-        return Shared.load(self.path) if self.path.exists() else Shared()
+        return self.store.load(Shared, self.path) or Shared()
+
+    def add(self, shared: Shared) -> None:
+        self.store.save(self.read().joined(shared), self.path)
 
 
 class _Ids(Document, frozen=True):
@@ -77,10 +85,14 @@ class _Ids(Document, frozen=True):
 
 @dataclass(frozen=True)
 class Disabled:
-    path: Path
+    store: Store
+
+    @property
+    def path(self) -> Path:
+        return self.store.root / "experiences" / "disabled.json"
 
     def read(self) -> frozenset[str]:
-        return frozenset(_Ids.load(self.path).ids if self.path.exists() else ())
+        return frozenset((self.store.load(_Ids, self.path) or _Ids()).ids)
 
     def write(self, ids: Iterable[str]) -> None:
-        _Ids(ids=tuple(sorted(ids))).save(self.path)
+        self.store.save(_Ids(ids=tuple(sorted(ids))), self.path)

@@ -3,19 +3,20 @@
 This is the one thing that changes a stored file. It must, since older snapshots name the same files.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-
-from mera.traces.lake import Lake, read_parquet, write_parquet
-from mera.traces.schemas import conformed
+from mera.core.stored import atomic
+from mera.traces.lake import Lake, Snapshot
+from mera.traces.parquet import ids_in, rows_without, write_parquet
 from mera.traces.signing import with_signatures
 from mera.traces.sql import connect
 from mera.traces.tapes import named_tape
 
+_ERASED = ("quarantine", "feedback", "calls")
+"""Calls go last, so that after a crash the same command still finds what belongs to them."""
 # A call with no time of its own counts from when it was ingested.
 _IN_RANGE = "coalesce(timestamp, ingested_at) >= $since AND coalesce(timestamp, ingested_at) < $until"
 _CALLS = f"""
@@ -74,43 +75,42 @@ def forget(lake: Lake, selection: Selection, *, dry_run: bool = False) -> Forgot
     since, until = (time.replace(tzinfo=None) for time in selection.span) if selection.span else (None, None)
     wanted = {"tapes": [*selection.tapes, *map(named_tape, selection.tapes), ""], "since": since, "until": until}
     with lake.writing() as head:
-        with connect(head) as db:
-            calls = db.execute(_CALLS, wanted).sql("SELECT id, tape_id FROM chosen").fetchall()
-            bad = db.execute(_QUARANTINE, wanted | {"everything": selection.quarantine}).fetchall()
-            feedback = db.execute(_FEEDBACK, wanted).fetchall()
+        # A call that has expired is gone from the head, and may still be in a pinned file.
+        stored = {table: tuple(path.name for path in _stored(lake, table)) for table in _ERASED}
+        with connect(head.noting(files=head.manifest.files | stored)) as db:
+            calls = set(db.execute(_CALLS, wanted).sql("SELECT id, tape_id FROM chosen").fetchall())
+            bad = set(db.execute(_QUARANTINE, wanted | {"everything": selection.quarantine}).fetchall())
+            feedback = set(db.execute(_FEEDBACK, wanted).fetchall())
             unknown = [
                 name for name in selection.tapes if not db.execute(_KNOWN, [[name, named_tape(name)]]).fetchone()
             ]
         if not dry_run:
-            lake.sweep(0)
-            # Calls go last, so that after a crash the same command still finds what belongs to them.
-            for table, rows in (("quarantine", bad), ("feedback", feedback), ("calls", calls)):
-                _remove(lake, table, {row[0] for row in rows}, last={*head.paths(table)})
-            lake.commit(snapshot := with_signatures(head))
-            lake.sweep(0)
-            live = {id for path in snapshot.paths("signatures") for id in _ids(path)}
-            stale = {id for path in (lake.root / "signatures").glob("*.parquet") for id in _ids(str(path))} - live
-            _remove(lake, "signatures", stale, last=set())
+            _erase(lake, head, dict(zip(_ERASED, (bad, feedback, calls), strict=True)))
     ids, tape_ids = (frozenset(call[column] for call in calls) for column in (0, 1))
     return Forgotten(ids, len(tape_ids), len(bad), len(feedback), unknown)
 
 
-def _ids(path: str) -> list[str]:
-    ids: list[str] = pq.read_table(path, columns=["id"], partitioning=None)["id"].to_pylist()
-    return ids
+def _erase(lake: Lake, head: Snapshot, found: Mapping[str, set[tuple[str, ...]]]) -> None:
+    lake.sweep(0)
+    for table, rows in found.items():
+        _remove(lake, table, {row[0] for row in rows}, last={*head.paths(table)})
+    snapshot = lake.commit(with_signatures(head))
+    lake.sweep(0)
+    live = {id for path in snapshot.paths("signatures") for id in ids_in(Path(path))}
+    stale = {id for path in _stored(lake, "signatures") for id in ids_in(path)} - live
+    _remove(lake, "signatures", stale, last=set())
+    lake.commit(replace(snapshot, manifest=snapshot.manifest.reissued()))
+    lake.head()  # This machine may have copies of files that the store no longer has.
+
+
+def _stored(lake: Lake, table: str) -> list[Path]:
+    return [lake.store.fetch(path) for path in lake.store.listing(lake.root / table)]
 
 
 def _remove(lake: Lake, table: str, ids: set[str], *, last: set[str]) -> None:
-    unwanted = pa.array(ids, pa.string())
-    for path in sorted((lake.root / table).glob("*.parquet"), key=lambda path: str(path) in last) if ids else ():
-        if not ids.isdisjoint(_ids(str(path))):
-            write_parquet(path, table, (_without(piece, unwanted, table) for piece in read_parquet(path, table)))
-
-
-def _without(piece: pa.Table, ids: pa.Array, table: str) -> pa.Table:
-    gone = pc.is_in(piece["id"], ids)
-    kept = piece.filter(pc.invert(gone))
-    if table not in ("quarantine", "feedback"):
-        return kept
-    # These have no link to remember them by, so a row with nothing but its id stays.
-    return pa.concat_tables([kept, conformed(piece.filter(gone).select(["id"]), table)])
+    for path in sorted(_stored(lake, table), key=lambda path: str(path) in last) if ids else ():
+        if not ids.isdisjoint(ids_in(path)):
+            with atomic(path) as draft:  # The store's goes first: a copy that lacked them would hide them from a retry.
+                write_parquet(draft, table, rows_without(path, table, ids))
+                if lake.store.is_remote:
+                    lake.store.upload(draft, path)

@@ -1,6 +1,6 @@
 """Training in mid-course, as one safetensors file: the adapter, the optimizer's state, and how far it has got."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +40,7 @@ class Training(Record, frozen=True):
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
+    on_save: Callable[[Path], None] = lambda _: None
 
     def position(self) -> Training | None:
         """None with no file, or a damaged one: training can always start over."""
@@ -56,6 +57,7 @@ class Checkpoint:
             tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
         with atomic(self.path) as temporary:
             save_file(tensors, temporary, {"format_version": _FORMAT, "training": now.model_dump_json()})
+        self.on_save(self.path)
 
     def restore(self, weights: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer) -> Training | None:
         if (position := self.position()) is None:

@@ -36,7 +36,7 @@ def _present(workload: Workload) -> Iterator[str]:
 
 def new_slices(workload: Workload, snapshot: Snapshot) -> int:
     """Those that the teacher answered since the last finished cycle. The student's own teach nothing."""
-    last = _LastCycle.load(_path(workload)).position if _path(workload).exists() else -1
+    last = (workload.store.load(_LastCycle, _path(workload)) or _LastCycle(position=-1)).position
     with connect(snapshot) as db:
         query = "SELECT count(*) FROM _calls WHERE served_by = 'teacher' AND position > ?"
         ((count,),) = db.execute(query, [last]).fetchall()
@@ -46,8 +46,8 @@ def new_slices(workload: Workload, snapshot: Snapshot) -> int:
 def mark_used(workload: Workload, snapshot: Snapshot) -> None:
     with connect(snapshot) as db:
         ((position,),) = db.sql("SELECT coalesce(max(position), -1) FROM _calls").fetchall()
-    _LastCycle(position=position).save(_path(workload))
+    workload.store.save(_LastCycle(position=position), _path(workload))
 
 
 def _path(workload: Workload) -> Path:
-    return workload.store / "last-cycle.json"
+    return workload.store.root / "last-cycle.json"

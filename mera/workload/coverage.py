@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from scipy.special import bdtr
 
-from mera.gate.report import Report
 from mera.release.live import Released
 from mera.runtime.cascade import UNKNOWN
 from mera.traces.lake import Snapshot
@@ -36,7 +35,7 @@ def coverage(workload: Workload, snapshot: Snapshot, champion: Released) -> Cove
         ).fetchall()
     if not rows:
         return None
-    expected = Report.load(workload.report_path(champion.report_id)).served_share
+    expected = workload.report(champion.report_id).served_share
     for recent in (rows[:size] for size in reversed(_WINDOWS)):
         served = sum(by_state for by_state, _ in recent)
         if served < _FALL * expected * len(recent) and bdtr(served, len(recent), expected) < _CHANCE:

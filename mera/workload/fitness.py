@@ -6,7 +6,6 @@ from mera.core.errors import BrokenStateError, InputError
 from mera.core.values import Json
 from mera.gate.cost import cost_ratio
 from mera.gate.decide import baseline_cost
-from mera.gate.report import Report
 from mera.release.live import Live
 from mera.runtime.state import open_state
 from mera.traces.dataset import slices_by_id
@@ -30,9 +29,7 @@ def require_fit(workload: Workload, registry: "Registry", version: "Version", li
         raise InputError(f"Version {version.number} was not admitted ({version.verdict}). {version.reason} {_FORCE}")
     if live.was_rolled_back(version.released) and not force:
         raise InputError(f"Version {version.number} was rolled back; `mera history` says why. {_FORCE}")
-    folder = workload.states / version.content_hash
-    registry.fetch(version, folder, workload.report_path(version.report_id))
-    state = open_state(folder)
+    state = open_state(workload.fetch(registry, version))
     state.verifiers.check()
     if state.base.local:  # A Hub model is pinned by its commit, and a gateway with a remote student never fetches it.
         state.base.folder()
@@ -47,7 +44,7 @@ def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
 
     assert live.champion
     rival, prices = live.champion.version, workload.prices
-    settings = Report.load(workload.report_path(version.report_id)).gate.settings
+    settings = workload.report(version.report_id).gate.settings
     slices = slices_by_id(workload.lake.head(), workload.lineage.judged_on(version.content_hash))
     candidate = Contender.stored(workload.states / version.content_hash)
     if not slices or candidate is None:
@@ -59,7 +56,7 @@ def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
             raise BrokenStateError(
                 f"Version {version.number} can't be loaded, so it can't be compared with the champion."
             )
-        champion = Contender.stored(workload.states / live.champion.content_hash)
+        champion = Contender.stored(workload.state_folder(live.champion.content_hash))
         theirs = replay_contender(champion, grading, slices, "Replaying the champion") if champion else None
     cost, baseline = cost_ratio(own, prices), baseline_cost(theirs, settings, prices)
     if not settings.is_saving(cost, baseline):

@@ -2,18 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
-from filelock import FileLock, Timeout
-
 from mera.core import progress
-from mera.core.errors import InputError, MeraError, brief
+from mera.core.errors import BrokenStateError, InputError, MeraError, brief
 from mera.core.stored import atomic
 from mera.gate.cost import Prices
 from mera.gate.looks import Ledger
@@ -21,6 +19,7 @@ from mera.gate.price_list import Priced, with_list_prices
 from mera.models.student import default_student
 from mera.release.live import LiveRecord
 from mera.skills.store import Disabled, Imported
+from mera.storage.store import DamagedError, Store, files_in
 from mera.traces.absorbing import absorb
 from mera.traces.dataset import Dataset, commonest_teacher, load_dataset
 from mera.traces.ingest import Ingested, ingest
@@ -30,13 +29,14 @@ from mera.traces.signing import has_unsigned, with_signatures
 from mera.traces.sources import Source, find_sources
 from mera.verify.plugins import search_in
 from mera.workload.lineage import Lineage
+from mera.workload.locations import local_folder, open_store, remember_store, settings_for_last_store
 from mera.workload.mistakes import Mistakes
 from mera.workload.schedule import Timetable
 from mera.workload.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from mera.gate.report import Report
-    from mera.release.registry import Registry
+    from mera.release.registry import Registry, Version
     from mera.runtime.state import State
 
 SETTINGS_FILE = "mera.toml"
@@ -71,10 +71,6 @@ max_quality_drop = {defaults.gate.max_quality_drop}  # How far below always aski
 """
 
 
-class BusyError(MeraError):
-    """Another process holds the lock."""
-
-
 @dataclass(frozen=True)
 class Workload:
     root: Path
@@ -88,9 +84,10 @@ class Workload:
         if not (root / SETTINGS_FILE).is_file():
             raise InputError(f"{root} has no {SETTINGS_FILE}. Run `mera init DIR`, or name a workload with -C DIR.")
         workload = cls(root, load_settings(root / SETTINGS_FILE, os.environ))
-        if not workload.store.exists():
-            workload.store.mkdir(exist_ok=True)
-            (workload.store / ".gitignore").write_text("*\n")
+        if not workload.local.exists():
+            workload.local.mkdir(parents=True, exist_ok=True)
+            (workload.local / ".gitignore").write_text("*\n")
+        remember_store(workload.local, workload.settings)
         search_in(root)
         return workload
 
@@ -100,29 +97,46 @@ class Workload:
         try:
             return cls.open(folder)
         except InputError:
-            if not (workload := cls(folder.resolve(), Settings(), is_sound=False)).live.path.exists():
+            if not (workload := cls.without_settings(folder)).live.exists:
                 raise
             return workload
+
+    @classmethod
+    def without_settings(cls, folder: Path) -> "Workload":
+        """With the defaults, and the store that it last had."""
+        return cls(root := folder.resolve(), settings_for_last_store(root), is_sound=False)
 
     def with_cycles(self, count: int | None) -> "Workload":
         cycles = self.settings.cycles.model_copy(update={"count": count or self.settings.cycles.count})
         return replace(self, settings=self.settings.model_copy(update={"cycles": cycles}))
 
     @property
-    def store(self) -> Path:
-        return self.root / ".mera"
+    def local(self) -> Path:
+        """What is this machine's own."""
+        return local_folder(self.root, self.settings.services.data_dir)
+
+    @cached_property
+    def store(self) -> Store:
+        """What all the workload's machines share."""
+        return open_store(self.local, self.settings)
 
     @property
     def lake(self) -> Lake:
-        return Lake(self.store / "lake")
+        return Lake(self.store)
+
+    @property
+    def former_lake(self) -> Path | None:
+        """One that was left behind by a move to S3."""
+        lake = Lake(Store(self.local))
+        return lake.root if self.store.is_remote and lake.head_path.exists() else None
 
     @property
     def ledger(self) -> Ledger:
-        return Ledger(self.store / "looks")
+        return Ledger(self.store)
 
     @property
     def journal(self) -> Path:
-        return self.store / "journal"
+        return self.local / "journal"
 
     @property
     def live(self) -> LiveRecord:
@@ -130,31 +144,47 @@ class Workload:
 
     @property
     def lineage(self) -> Lineage:
-        return Lineage(self.store / "lineage")
+        return Lineage(self.store)
 
     @property
     def mistakes(self) -> Mistakes:
-        return Mistakes(self.store / "mistakes")
+        return Mistakes(self.store)
 
     @property
     def timetable(self) -> Timetable:
-        return Timetable(self.store / "schedule.json")
+        return Timetable(self.store)
 
     @property
     def disabled(self) -> Disabled:
-        return Disabled(self.store / "experiences" / "disabled.json")
+        return Disabled(self.store)
 
     @property
     def imported(self) -> Imported:
-        return Imported(self.store / "experiences" / "imported.json")
+        return Imported(self.store)
 
     @property
     def replays(self) -> Path:
-        return self.store / "replays"
+        return self.local / "replays"
 
     @property
     def states(self) -> Path:
-        return self.store / "states"
+        return self.store.root / "states"
+
+    def stored_states(self) -> list[str]:
+        return sorted({path.relative_to(self.states).parts[0] for path in self.store.listing(self.states)})
+
+    def state_folder(self, content_hash: str) -> Path:
+        """On this machine. A damaged copy is fetched again; whoever opens it finds out if that cured it."""
+        from mera.runtime.state import open_state
+
+        folder = self.states / content_hash
+        if self.store.is_remote:
+            with suppress(DamagedError):
+                try:
+                    open_state(self.store.fetch(folder))
+                except BrokenStateError:
+                    self.store.refresh(folder)
+        return folder
 
     @cached_property
     def prices(self) -> Prices:
@@ -164,33 +194,44 @@ class Workload:
         return with_list_prices(self.settings.prices, self.settings.teacher.model or recorded_model)
 
     def report_path(self, report_id: str) -> Path:
-        return self.store / "reports" / f"{report_id}.json"
+        return self.store.root / "reports" / f"{report_id}.json"
+
+    def report(self, report_id: str) -> "Report":
+        from mera.gate.report import Report
+
+        return Report.load(self.store.fetch(self.report_path(report_id)))
 
     @property
     def mlflow_uri(self) -> str:
-        return self.settings.services.mlflow_uri or f"sqlite:///{quote(str(self.store))}/mlflow.db"
+        return self.settings.services.mlflow_uri or f"sqlite:///{quote(str(self.local))}/mlflow.db"
 
     @property
     def has_registry(self) -> bool:
-        return self.is_sound and (bool(self.settings.services.mlflow_uri) or (self.store / "mlflow.db").exists())
+        return self.is_sound and (bool(self.settings.services.mlflow_uri) or (self.local / "mlflow.db").exists())
 
     def registry(self) -> "Registry":
         from mera.release.registry import Registry
 
-        artifacts = None if self.settings.services.mlflow_uri else self.store / "artifacts"
-        with self.lock("mlflow"):  # Two processes that create the database at once would both fail.
+        artifacts = None if self.settings.services.mlflow_uri else self.local / "artifacts"
+        with Store(self.local).lock("mlflow"):  # Two processes that create the database at once would both fail.
             return Registry(self.mlflow_uri, self.settings.workload.name, artifacts)
 
     def open_version(self, version: str | None) -> "tuple[int, State, Report]":
-        """By number or alias, or the newest. Its files are fetched from the registry if they are not here."""
-        from mera.gate.report import Report
+        """By number or alias, or the newest."""
         from mera.runtime.state import open_state
 
         registry = self.registry()
         found = registry.version(version)
-        folder, report = self.states / found.content_hash, self.report_path(found.report_id)
-        registry.fetch(found, folder, report)
-        return found.number, open_state(folder), Report.load(report)
+        return found.number, open_state(self.fetch(registry, found)), self.report(found.report_id)
+
+    def fetch(self, registry: "Registry", version: "Version") -> Path:
+        """The folder of its state. That and its report come from MLflow if the store lacks them."""
+        folder, report = self.state_folder(version.content_hash), self.store.fetch(self.report_path(version.report_id))
+        registry.fetch(version, folder, report)
+        for path in (folder, report):
+            for missing in set(files_in(path)) - self.store.listing(path).keys():
+                self.store.publish(missing)
+        return folder
 
     def sources(self, paths: Sequence[str], settings: IngestSettings | None = None) -> list[Source]:
         """`mlflow://` names an experiment where the user's agent logs, which need not be where mera registers."""
@@ -241,15 +282,8 @@ class Workload:
             s.release.bad_score,
         )
 
-    @contextmanager
-    def lock(self, name: str, *, wait: bool | float = True) -> Iterator[None]:
-        """Held against other processes. `wait` may be in seconds. The system frees it when its holder dies."""
-        try:
-            held = FileLock(self.store / f"{name}.lock", timeout=-1 if wait is True else float(wait)).acquire()
-        except Timeout:
-            raise BusyError(f"Another {name} is running in {self.root}. Wait for it to end.") from None
-        with held:
-            yield
+    def lock(self, name: str, *, wait: bool | float = True) -> AbstractContextManager[None]:
+        return self.store.lock(name, wait=wait)
 
 
 def settings_text(folder: Path) -> str:

@@ -5,8 +5,11 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from mera.core.errors import InputError
+from mera.core.stored import Document
 from mera.models.teacher_cache import cache_in, clear_cache
+from mera.storage.store import Store
 from mera.traces.forget import Selection, forget
+from mera.traces.lake import Snapshot
 from mera.workload.folder import Workload
 from mera.workload.unfinished import discard_unfinished
 
@@ -30,7 +33,13 @@ class Forgetting:
     dry_run: bool
 
 
+class _Seen(Document, frozen=True):
+    edition: str = ""
+
+
 def forget_in(workload: Workload, selection: Selection, *, dry_run: bool) -> Forgetting:
+    if former := workload.former_lake:
+        raise InputError(f"{former} is from before services.store was set, and may hold the calls. Delete it first.")
     # A running cycle has the calls in memory, and would train on them after they were gone.
     with workload.lock("cycle", wait=False):
         workload.absorb(open_too=True)
@@ -42,16 +51,29 @@ def forget_in(workload: Workload, selection: Selection, *, dry_run: bool) -> For
         states = _trained_on(workload, found.slice_ids)  # First: with MLflow down, the list would be lost for good.
         if not dry_run:
             discard_unfinished(workload)  # Its exemplars and its adapter may hold the calls.
-            if found.slice_ids:  # All of it: a distilled answer may quote any call that the teacher was shown.
-                clear_cache(cache_in(workload.store))
-            shutil.rmtree(workload.replays, ignore_errors=True)  # Answers copy from their requests.
+            if found.slice_ids:
+                _empty_caches(workload)
             workload.mistakes.forget(found.slice_ids)
             found = forget(workload.lake, selection)
     return Forgetting(len(found.slice_ids), found.tapes, found.quarantined, found.feedback, states, dry_run)
 
 
+def follow_erasures(workload: Workload, head: Snapshot) -> None:
+    """Empty this machine's caches if another has forgotten calls since they were last emptied."""
+    here, path = Store(workload.local), workload.local / "edition.json"
+    if workload.store.is_remote and (here.load(_Seen, path) or _Seen()).edition != head.manifest.edition:
+        _empty_caches(workload)
+        _Seen(edition=head.manifest.edition).save(path)
+
+
+def _empty_caches(workload: Workload) -> None:
+    """Whole: a distilled answer may quote any call that the teacher was shown, and answers copy from requests."""
+    clear_cache(cache_in(workload.local))
+    shutil.rmtree(workload.replays, ignore_errors=True)
+
+
 def _trained_on(workload: Workload, slice_ids: Set[str]) -> list[TrainedState]:
-    names = sorted(path.name for path in workload.states.glob("[!.]*")) if slice_ids else []
+    names = workload.stored_states() if slice_ids else []
     learned = {
         name: answer for name in names if (answer := workload.lineage.learned_from(name, slice_ids)) is not False
     }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mera.core.stored import Document
 from mera.gate.looks import Look
+from mera.storage.store import Store
 from mera.traces.dataset import Dataset
 
 
@@ -17,18 +18,21 @@ class _Learned(Document, frozen=True):
 
 @dataclass(frozen=True)
 class Lineage:
-    root: Path
+    store: Store
 
     def record(self, state: str, data: Dataset, look: Look) -> None:
         """The router is fitted on the calibrate split, so that counts too."""
         ids = tuple(slice.id for split in ("train", "calibrate") for slice in data.splits[split])
-        _Learned(slices=ids, gate={slice.id: slice.weight for slice in look.slices}).save(self.root / f"{state}.json")
+        learned = _Learned(slices=ids, gate={slice.id: slice.weight for slice in look.slices})
+        self.store.save(learned, self._path(state))
 
     def judged_on(self, state: str) -> dict[str, float]:
-        path = self.root / f"{state}.json"
-        return _Learned.load(path).gate if path.exists() else {}
+        return learned.gate if (learned := self.store.load(_Learned, self._path(state))) else {}
 
     def learned_from(self, state: str, slice_ids: Set[str]) -> bool | None:
         """None where the state has no record."""
-        path = self.root / f"{state}.json"
-        return not slice_ids.isdisjoint(_Learned.load(path).slices) if path.exists() else None
+        learned = self.store.load(_Learned, self._path(state))
+        return not slice_ids.isdisjoint(learned.slices) if learned else None
+
+    def _path(self, state: str) -> Path:
+        return self.store.root / "lineage" / f"{state}.json"

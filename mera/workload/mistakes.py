@@ -9,6 +9,7 @@ from mera.core.slices import Slice
 from mera.core.stored import Document, Record
 from mera.gate.replay import Outcome
 from mera.models.answers import write_answer
+from mera.storage.store import Store
 
 _ASKED_CHARS = 2000
 
@@ -30,7 +31,11 @@ class _Listed(Document, frozen=True):
 
 @dataclass(frozen=True)
 class Mistakes:
-    root: Path
+    store: Store
+
+    @property
+    def _folder(self) -> Path:
+        return self.store.root / "mistakes"
 
     def record(
         self, state: str, slices: Sequence[Slice], outcomes: Mapping[str, Outcome], ids: Collection[str]
@@ -47,14 +52,13 @@ class Mistakes:
             for slice in slices
             if slice.id in ids
         )
-        _Listed(mistakes=tuple(mistakes)).save(self.root / f"{state}.json")
+        self.store.save(_Listed(mistakes=tuple(mistakes)), self._folder / f"{state}.json")
 
     def of(self, state: str) -> tuple[Mistake, ...]:
-        path = self.root / f"{state}.json"
-        return _Listed.load(path).mistakes if path.exists() else ()
+        return listed.mistakes if (listed := self.store.load(_Listed, self._folder / f"{state}.json")) else ()
 
     def forget(self, slice_ids: Set[str]) -> None:
-        for path in self.root.glob("*.json"):
+        for path in self.store.listing(self._folder):
             listed = self.of(path.stem)
             if (kept := tuple(one for one in listed if one.slice_id not in slice_ids)) != listed:
-                _Listed(mistakes=kept).save(path)
+                self.store.save(_Listed(mistakes=kept), path)

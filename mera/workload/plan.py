@@ -19,6 +19,7 @@ from mera.gate.replay import Grading
 from mera.gate.whole_tasks import require_episodes
 from mera.models.student import BaseModelRef, Limits, pin_student
 from mera.skills.edits import EDITS_FILE, read_edits
+from mera.storage.store import DamagedError
 from mera.traces.dataset import Dataset, commonest_teacher
 from mera.traces.lake import Manifest, Snapshot
 from mera.verify.turns import CORES
@@ -69,7 +70,7 @@ class Plan:
         found = Unfinished.find(workload)
         kept = found if found and found.key == self._key(found.manifest) else None
         self.resumed = kept is not None
-        self.snapshot = Snapshot(workload.lake.root, kept.manifest) if kept else self._new_snapshot(min_new_slices)
+        self.snapshot = workload.lake.at(kept.manifest) if kept else self._new_snapshot(min_new_slices)
         self.data: Dataset = workload.dataset(self.snapshot)
         begun = workload.ledger.recall(kept.id, self.data.splits["gate"]) if kept else None
         self.look: Look = begun or self._new_look()
@@ -151,8 +152,9 @@ class Plan:
             self.workload.lake.pin(self.snapshot)
             self.cycle.save()
         try:
+            self.workload.store.refresh(self.cycle.folder)
             yield
-        except InputError:
+        except (InputError, DamagedError):
             discard_unfinished(self.workload)  # On this snapshot it would only fail again.
             raise
         finally:

@@ -13,15 +13,12 @@ from mera.core.errors import InputError, MeraError
 from mera.demo.scenarios import find_scenario
 from mera.episodes import Answered, Endpoint, Environment, Library, Scenario, Tape
 from mera.episodes.loop import Episode, Model
+from mera.gate.episodes import BlockedError
 from mera.verify.safety import safety_check
 from mera.workload.folder import Workload
 
 logger = logging.getLogger(__name__)
 Player = Callable[[Episode, Environment], Tape]
-
-
-class _BlockedError(Exception):
-    """The gateway would have refused the teacher's answer."""
 
 
 def scenario_for(
@@ -66,14 +63,14 @@ def player(workload: Workload, scenario: Scenario, version: str | None, endpoint
             # The loop refuses anything else, and says why.
             if isinstance(reply, Reply) and (verdict := check(request, reply)).outcome != "pass":
                 if safety.teacher == "block":
-                    raise _BlockedError(verdict.reason)
+                    raise BlockedError(verdict.reason)
                 logger.warning("The teacher's answer was flagged: %s.", verdict.reason)
             return given
 
         def finish(episode: Episode, environment: Environment) -> Tape:
             try:
                 return episode.finish(partial(answer, teacher_of(environment)))
-            except _BlockedError as error:
+            except BlockedError as error:
                 logger.warning("The teacher's answer was blocked, which stopped the episode: %s.", error)
                 is_judged = not any(step.edited for step in episode.steps)
                 return episode.tape().model_copy(update={"success": False if is_judged else None})
@@ -87,8 +84,7 @@ def _state(workload: Workload, version: str, stack: ExitStack) -> Callable[[Requ
 
     registry, disabled = workload.registry(), workload.disabled.read()
     found = registry.version(version)
-    folder = workload.states / found.content_hash
-    registry.fetch(found, folder, workload.report_path(found.report_id))
+    folder = workload.fetch(registry, found)
     state = open_state(folder)
     cascade = Cascade(state, state.load_model(adapter_of(folder)))
     runner = stack.enter_context(asyncio.Runner())

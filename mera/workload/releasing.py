@@ -1,7 +1,6 @@
 """Promotion, canary and rollback. Each changes the live record first; MLflow and the webhook follow it."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -14,8 +13,9 @@ from mera.release.history import whoever_runs_this
 from mera.release.live import Change, ConflictError, Live
 from mera.release.mirror import Mirror
 from mera.release.webhook import deliver
+from mera.storage.store import BusyError, StoreError
 from mera.workload.fitness import is_stale, require_fit
-from mera.workload.folder import BusyError, Workload
+from mera.workload.folder import Workload
 
 if TYPE_CHECKING:
     from mera.release.registry import Registry, Version
@@ -85,7 +85,7 @@ class Releases:
                 unchanged += f" To take that one back too, add --version {change.version}." if change else ""
             return None
 
-        if not self._record.path.exists():  # Until it is first read, only MLflow knows what is live.
+        if not self._record.exists:  # Until it is first read, only MLflow knows what is live.
             self.catch_up()
         live = self._record.update(decide, self._who, reason)
         text = f"Nothing changed. {unchanged}" if unchanged or not live.event else live.event.text
@@ -98,8 +98,7 @@ class Releases:
             try:
                 step()
             except Exception as error:
-                cause = re.sub(r"://[^/\s]*@", "://", brief(error))  # An address may hold a password.
-                warnings.append(f"{trouble}{cause}. A gateway or the next command brings it up to date.")
+                warnings.append(f"{trouble}{brief(error)}. A gateway or the next command brings it up to date.")
         return tuple(warnings)
 
     def notify(self) -> None:
@@ -107,15 +106,18 @@ class Releases:
 
     def sync(self, *, may_replay: bool = True) -> None:
         """Act on aliases that were moved in MLflow, and copy the record back to it."""
-        if self._workload.has_registry:
+        if self._workload.has_registry and not self._mirror().is_current(self._record.read()):
             try:
                 with self._workload.lock("release", wait=_TURN_SECONDS):
                     self._sync(may_replay)
             except BusyError:
                 return  # Its holder does this when it has finished.
 
+    def _mirror(self) -> Mirror:
+        return Mirror(self._registry, self._workload.store)
+
     def _sync(self, may_replay: bool = True) -> None:
-        mirror = Mirror(self._registry, self._workload.store / "mirror.json")
+        mirror = self._mirror()
         for alias, number in mirror.requests(self._record.read()).items():
             live, reason = self._record.read(), f"The alias `{alias}` was {'moved' if number else 'removed'}."
             if alias not in mirror.requests(live):  # A rollback came while the other alias was being judged.
@@ -128,6 +130,8 @@ class Releases:
                 if is_stale(version, live) and not may_replay:
                     return
                 (self._promote if alias == "champion" else self._start)(version, live, _IN_MLFLOW, reason, False)
+            except StoreError:
+                raise  # The request stands until the store is back.
             except (MeraError, ImportError) as error:
                 self._refuse(changes.refusal(alias, number), str(error))
         mirror.copy(self._record.read())

@@ -50,10 +50,10 @@ class _Rates:
 
 
 def savings_of(workload: Workload, snapshot: Snapshot) -> Savings:
-    paths, reports = list(workload.report_path("").parent.glob("*.json")), []
+    paths, reports = workload.store.listing(workload.report_path("").parent), []
     for path in paths:
         with suppress(MeraError):
-            reports.append(_rates(path))
+            reports.append(_rates(workload.store.fetch(path)))
     rates = {one.state: one for one in reports}
     with connect(snapshot) as db:
         rows = db.sql(_BY_STATE).fetchall()

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import Field
 
 from mera.core.stored import Document, Record
+from mera.storage.store import Store
 
 BEAT_SECONDS = 30
 
@@ -26,20 +27,27 @@ class NextCycle(Document, frozen=True):
     timezone: str
     starts: datetime
     written: datetime
+    pool: str | None = None
+    """With one, the canary's flow rewrites the note."""
+    beat_seconds: float = BEAT_SECONDS
 
     @property
     def is_abandoned(self) -> bool:
-        return datetime.now(UTC) - self.written > timedelta(seconds=4 * BEAT_SECONDS)
+        return datetime.now(UTC) - self.written > timedelta(seconds=4 * self.beat_seconds)
 
 
 @dataclass(frozen=True)
 class Timetable:
     """It stays when its writer ends, so that a schedule which has stopped is noticed."""
 
-    path: Path
+    store: Store
+
+    @property
+    def path(self) -> Path:
+        return self.store.root / "schedule.json"
 
     def read(self) -> NextCycle | None:
-        return NextCycle.load(self.path) if self.path.exists() else None
+        return self.store.load(NextCycle, self.path)
 
-    def write(self, cron: str, timezone: str, starts: datetime) -> None:
-        NextCycle(cron=cron, timezone=timezone, starts=starts, written=datetime.now(UTC)).save(self.path)
+    def write(self, note: NextCycle) -> None:
+        self.store.save(note, self.path)

@@ -55,10 +55,19 @@ class UiSettings(Record, frozen=True):
     prefect_url: str | None = Field(None, pattern=r"^https?://", description="Likewise, for services.prefect_api_url.")
 
 
+class LakeSettings(Record, frozen=True):
+    keep_days: float | None = Field(None, ge=1, le=36500, description="Older tapes expire. Unset: none does.")
+
+
 class ServiceSettings(Record, frozen=True):
     mlflow_uri: str | None = Field(None, description="A tracking server. Unset: SQLite in the workload's folder.")
     prefect_api_url: str | None = Field(None, description="A Prefect server. Unset: mera runs its own.")
-    ray_address: str | None = Field(None, description="A Ray cluster that shares this folder. Unset: a local Ray.")
+    ray_address: str | None = Field(None, description="A Ray cluster that reaches the store. Unset: a local Ray.")
+    needs_gpu: bool = Field(False, description="Train and replay on a Ray worker with a GPU, or fail without one.")
+    store: str | None = Field(
+        None, pattern=r"^s3://[\w.-]+(/[\w.=-]+)*/?$", description="s3://BUCKET/PREFIX. Unset: the workload's folder."
+    )
+    data_dir: str | None = Field(None, description="For this machine's own files. Unset: .mera. Set it as a variable.")
     workers: int = Field(
         1, ge=1, le=256, description="Over 1, that many Ray workers share replays and GRPO's sampling."
     )
@@ -67,6 +76,7 @@ class ServiceSettings(Record, frozen=True):
 class Settings(Record, frozen=True):
     workload: WorkloadSettings = WorkloadSettings()
     ingest: IngestSettings = IngestSettings()
+    lake: LakeSettings = LakeSettings()
     privacy: PrivacySettings = PrivacySettings()
     student: StudentSettings = StudentSettings()
     teacher: TeacherSettings = TeacherSettings()

@@ -151,7 +151,7 @@ def _starting_library(plan: Plan, own: Library, train: Sequence[Demonstration], 
 def _champions_library(plan: Plan) -> Library:
     if champion := plan.workload.live.read().champion:
         with suppress(BrokenStateError):
-            return open_state(plan.workload.states / champion.content_hash).skillbook.library or Library()
+            return open_state(plan.workload.state_folder(champion.content_hash)).skillbook.library or Library()
     return Library()
 
 

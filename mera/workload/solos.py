@@ -59,7 +59,7 @@ def admitted_solo(workload: Workload, version: str, scenario: Scenario) -> tuple
             f"Version {number}'s solo was judged with other instructions or tools than this environment's. Give the "
             "one that it was judged in, or run `mera cycle` again."
         )
-    folder = solos_in(workload.states / report.content_hash) / state.solo
+    folder = workload.store.fetch(solos_in(workload.states / report.content_hash) / state.solo)
     if (judged := open_state(folder).backend) != backend_name():
         raise InputError(
             f"Version {number}'s solo was judged on {judged}, and this machine has {backend_name()}. Run it where "

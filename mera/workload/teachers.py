@@ -24,7 +24,7 @@ def teacher_for(workload: Workload) -> Teacher | None:
     settings = workload.settings.teacher
     if not settings.enabled:
         return None
-    return Teacher(settings, cache_in(workload.store), tariff_for(workload), workload.root)
+    return Teacher(settings, cache_in(workload.local), tariff_for(workload), workload.root)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """What a cycle has done so far, kept so that the next one can take it up."""
 
-import shutil
 import time
 import uuid
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Self, TypeVar
 from mera.core.errors import MeraError
 from mera.core.stored import Document, Record
 from mera.core.values import Json
+from mera.storage.store import StoreError
 from mera.traces.lake import Manifest
 from mera.workload.folder import Workload
 
@@ -34,17 +34,19 @@ class Unfinished:
     """Only the holder of the cycle's lock may change it."""
 
     def __init__(self, workload: Workload, progress: _Progress) -> None:
-        self.folder = _folder(workload)
+        self.folder, self._store = _folder(workload), workload.store
         self.id, self.key, self.manifest = progress.id, progress.key, progress.manifest
         self._progress = progress
 
     @classmethod
     def find(cls, workload: Workload) -> Self | None:
         try:
-            progress = _Progress.load(_folder(workload) / "progress.json")
-        except MeraError:  # There is none, or it is damaged. Either way the work can be done again.
+            progress = workload.store.load(_Progress, _folder(workload) / "progress.json")
+        except StoreError:
+            raise
+        except MeraError:  # It is damaged, and the work can be done again.
             return None
-        return cls(workload, progress) if time.time() - progress.started < _KEPT_SECONDS else None
+        return cls(workload, progress) if progress and time.time() - progress.started < _KEPT_SECONDS else None
 
     @classmethod
     def draft(cls, workload: Workload, key: str, manifest: Manifest) -> Self:
@@ -72,14 +74,13 @@ class Unfinished:
         return kind.model_validate(self._progress.stages[stage])
 
     def save(self) -> None:
-        self._progress.save(self.folder / "progress.json")
+        self._store.save(self._progress, self.folder / "progress.json")
 
 
 def discard_unfinished(workload: Workload) -> None:
-    if (folder := _folder(workload)).exists():
-        (folder / "progress.json").unlink(missing_ok=True)  # First, so that half a folder is never resumed.
-        shutil.rmtree(folder)
+    workload.store.remove(_folder(workload) / "progress.json")  # First, so that half a folder is never resumed.
+    workload.store.remove(_folder(workload))
 
 
 def _folder(workload: Workload) -> Path:
-    return workload.store / "cycle"
+    return workload.store.root / "cycle"

@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from mera.gate.bounds import Drop
-from mera.gate.report import Report
 from mera.release import changes
 from mera.release.live import ConflictError, Live, Released
 from mera.release.verdicts import Evidence, Ruling, judge_canary, judge_champion
@@ -110,7 +109,7 @@ def _gather(
     workload: Workload, snapshot: Snapshot, released: Released, since: datetime | None, stepped: datetime | None
 ) -> Evidence:
     """`stepped` is given for a canary. A champion is judged by its audits alone."""
-    report, settings = Report.load(workload.report_path(released.report_id)), workload.settings.release
+    report, settings = workload.report(released.report_id), workload.settings.release
     start = since.replace(tzinfo=None) if since else datetime.min  # noqa: DTZ901
     scope = {"version": released.version, "since": start}
     with connect(snapshot, memory_mb=400) as db:

@@ -17,7 +17,7 @@ from mera.gate.economics import Upkeep, break_even
 from mera.gate.replay import Outcome
 from mera.gate.report import Report
 from mera.traces.forget import Selection
-from mera.traces.lake import read_parquet
+from mera.traces.parquet import read_parquet
 from mera.traces.quarantine import count_by_reason, with_reason
 from mera.traces.schemas import table_of
 from mera.workload import tape_search
@@ -124,8 +124,8 @@ def test_quarantine_is_grouped_without_each_records_details(traces):
 
 def test_forgetting_a_call_takes_it_from_the_mistakes(tmp_path):
     workload = Workload(tmp_path, Settings())
-    workload.store.mkdir()
-    (traces := Traces(workload.store)).add(order_log(5))
+    workload.local.mkdir()
+    (traces := Traces(workload.local)).add(order_log(5))
     slices = [slice for split in traces.dataset().splits.values() for slice in split]
     outcomes = {s.id: Outcome(s.tape_id, "s", s.usage, draft="find order\norder id: B") for s in slices}
     workload.mistakes.record(state := uuid.uuid4().hex, slices, outcomes, [slices[0].id, slices[1].id])

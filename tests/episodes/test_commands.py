@@ -8,6 +8,7 @@ from mera.cli.session import Session
 from mera.demo.traffic import write_traffic
 from mera.routing.router import OperatingPoint
 from mera.skills.store import Disabled
+from mera.storage.store import Store
 from tests.helpers import ScriptedModel, experienced, order_log, state_of, write_log
 
 SHOP = "tests.episodes.shop:scenario"
@@ -122,7 +123,7 @@ def test_a_disabled_experience_gives_way_to_the_teacher(mera, tmp_path, traces, 
 
     assert not only_the_teacher_answers()
     ids = [each.id for skill in state.skillbook.skills.values() for each in skill.experiences]
-    Disabled(tmp_path / ".mera" / "experiences" / "disabled.json").write(ids)
+    Disabled(Store(tmp_path / ".mera")).write(ids)
     assert only_the_teacher_answers()
 
 

@@ -68,7 +68,7 @@ def test_a_version_is_fetched_from_mlflow_and_one_that_was_not_admitted_is_never
     workload = Workload.open(folder)
     shutil.rmtree(workload.states)
     for name in ("live.json", "mirror.json", "history.jsonl"):
-        (workload.store / name).unlink()
+        (workload.local / name).unlink()
     Releases(workload).sync()
     assert [path.name for path in workload.states.iterdir()] == [world.first.result["report"]["content_hash"]]
     workload.registry().set_alias("champion", 2)

@@ -11,6 +11,7 @@ from mera.gate.replay import Outcome
 from mera.gate.report import score
 from mera.routing.router import OperatingPoint
 from mera.runtime.cascade import FAILED
+from mera.storage.store import Store
 
 TEACHER, STUDENT = Usage(1000, 100), Usage(100, 10)
 
@@ -83,7 +84,7 @@ def test_the_same_evidence_proves_less_at_a_second_look():
 
 def test_new_tapes_renew_the_budget(tmp_path):
     slices = [Slice(str(n), str(n), "s", Request({}), Reply(), TEACHER) for n in range(1000)]
-    ledger = Ledger(tmp_path)
+    ledger = Ledger(Store(tmp_path))
     for _ in range(3):
         ledger.record(plan_look(slices[:200], ledger.counts(), 0.05))
     few, many = (plan_look(slices[:n], ledger.counts(), 0.05) for n in (210, 1000))

@@ -204,7 +204,7 @@ def test_keys_are_required_replaced_and_never_stored(start, teacher, monkeypatch
     assert teacher.seen[1].headers["x-api-key"] == "the-teachers-key"
     journal = "".join(path.read_text() for path in gateway.workload.journal.iterdir())
     ((content,),) = gateway.sql("SELECT request->>'$.messages[0].content' FROM slices")
-    stored = journal + everything_stored(gateway.workload.store) + caplog.text
+    stored = journal + everything_stored(gateway.workload.local) + caplog.text
     assert [secret for secret in ("of-ours", "teachers-key", KEY, EMAIL) if secret in stored] == []
     assert content in journal  # It was not redacted a second time.
     assert gateway.workload.lake.head().manifest.redacted == ("email", "secret")

@@ -210,4 +210,4 @@ def test_a_judges_outage_is_not_saved_as_a_back_ends_result(workload, monkeypatc
     monkeypatch.setattr(Verifiers, "grade", lambda *_: lambda *_: Verdict("unjudged", UNREACHED))
     with pytest.raises(MeraError, match="judge gave no answer"):
         asyncio.run(require_judged(workload, released, state, Cascade(state, model_of(state)), "other", lambda: None))
-    assert not list((workload.store / "backends").glob("*.json"))
+    assert not list((workload.local / "backends").glob("*.json"))

@@ -151,8 +151,8 @@ def test_an_empty_registry_takes_nothing_out_of_service(workload, monkeypatch):
 def test_the_previous_version_can_be_barred_even_if_the_history_cannot_be_written(workload):
     for version in "12":
         Releases(workload).promote(version)
-    (workload.store / "history.jsonl").unlink()
-    (workload.store / "history.jsonl").mkdir()
+    (workload.local / "history.jsonl").unlink()
+    (workload.local / "history.jsonl").mkdir()
     assert Releases(workload).rollback("It stands in, and is wrong", version=1).changed
     assert live(workload) == (2, None, None)
 
@@ -197,7 +197,7 @@ def test_the_webhook_gets_each_change_in_order_even_after_an_outage(workload, te
 
 def test_the_history_is_whole_after_a_crash_in_mid_line(workload):
     Releases(workload).promote("1", "First")
-    log = workload.store / "history.jsonl"
+    log = workload.local / "history.jsonl"
     log.write_bytes(log.read_bytes()[:-20])
     assert [event.reason for event in workload.live.history()] == ["First"]
     Releases(workload).rollback("Second")
@@ -232,3 +232,9 @@ def test_the_runbooks_commands_do_what_it_says(workload):
         champions.append(workload.live.read().aliases["champion"])
     assert (champions, workload.disabled.read()) == ([1, *[None] * 7, 1], {wrong})
     assert workload.live.read().aliases["canary"] is None
+
+
+def test_a_version_is_registered_though_its_experiment_was_deleted(workload):
+    client, (_, _, report) = MlflowClient(workload.mlflow_uri), workload.open_version("1")
+    client.delete_experiment(client.get_experiment_by_name("workload").experiment_id)
+    assert workload.registry().register(workload.states / report.content_hash, [], report, "again", {}) == 5

@@ -25,7 +25,7 @@ def make_versions(folder, every):
     """One version for each number: admitted with no champion, but for 0, which gives a version that was not."""
     (folder / "mera.toml").write_text("[gate]\nmax_quality_drop = 0.1\n")
     workload = Workload.open(folder)
-    traces = Traces(workload.store)
+    traces = Traces(workload.local)
     traces.add(order_log(900))
     data, settings, registry = traces.dataset(), workload.settings, workload.registry()
     look = plan_look(data.splits["gate"], {}, settings.gate.budget)

@@ -233,9 +233,9 @@ def test_keys_reach_no_cache_log_or_error(teacher, connect, tmp_path, caplog, mo
 def test_forgetting_clears_the_cache(teacher, tmp_path):
     workload, log = Workload(tmp_path, Settings()), order_log(1)
     workload.ingest([str(write_log(tmp_path / "log.jsonl", [log[0] | {"tape_id": "t"}]))])
-    asker = teacher_at(teacher, workload.store / "teacher")
+    asker = teacher_at(teacher, workload.local / "teacher")
     asker.ask(Request(log[0]["request"]))
     asker.close()
     for dry_run, entries in ((True, 1), (False, 0)):
         assert forget_in(workload, Selection(("t",)), dry_run=dry_run).slices == 1
-        assert len(list(workload.store.glob("teacher/*/*"))) == entries
+        assert len(list(workload.local.glob("teacher/*/*"))) == entries

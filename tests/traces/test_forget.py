@@ -1,3 +1,6 @@
+from datetime import UTC, datetime
+
+from mera.traces.expiry import expired
 from mera.traces.forget import Selection, forget
 from mera.traces.sql import query
 from mera.traces.times import time_range
@@ -45,4 +48,13 @@ def test_a_failed_turn_and_stray_feedback_are_forgotten_too(traces):
     failed = {"request": request("I am Zebedee", "Hello", "More").body, "response": {"error": "busy"}}
     traces.add([record(request("I am Zebedee"), "Hello"), failed, {"traceId": "t", "name": "Zebedee", "value": 1}])
     forget(traces.lake, Selection((traces.sql("SELECT tape_id FROM slices")[0][0], "t")))
+    assert "Zebedee" not in everything_stored(traces.lake.root)
+
+
+def test_a_tape_that_has_expired_is_forgotten_from_the_snapshots_that_pin_it(traces):
+    traces.add(PRIVATE)
+    traces.lake.pin(head := traces.lake.head())
+    traces.lake.commit(expired(head, datetime.now(UTC), [], [])[0])
+    assert traces.sql("FROM slices") == []
+    assert len(forget(traces.lake, Selection(("z",))).slice_ids) == 2
     assert "Zebedee" not in everything_stored(traces.lake.root)

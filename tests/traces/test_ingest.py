@@ -154,20 +154,6 @@ def test_folders_and_globs_are_expanded_and_a_missing_path_stores_nothing(traces
     assert traces.add_file(traces.folder / "in").slices == 3
 
 
-@pytest.fixture
-def s3(monkeypatch):
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION"):
-        monkeypatch.setenv(name, "us-east-1")
-    yield boto3.client("s3")
-    server.stop()
-
-
 @pytest.mark.slow
 def test_s3_prefixes_are_read(traces, s3):
     s3.create_bucket(Bucket="traffic")

@@ -1,0 +1,60 @@
+"""The commands that test a workload's connections, and look after its store."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from mera.cli.session import Session, command
+
+
+@command
+def doctor(session: Session) -> None:
+    """Test each connection, and say how to fix those that fail. It asks the teacher for nothing that costs."""
+    from mera.flows.doctor import examine
+
+    with session.workload() as workload:
+        findings = examine(workload)
+    width, is_ok = max(len(one.name) for one in findings), all(one.status != "failed" for one in findings)
+    lines = (f"{one.status:<8}{one.name:<{width + 2}}{one.detail}" for one in findings)
+    session.show({"ok": is_ok, "checks": list(map(asdict, findings))}, "\n".join(lines))
+    if not is_ok:
+        raise click.exceptions.Exit(1)
+
+
+@command
+def tidy(session: Session) -> None:
+    """Compact the lake, and drop the tapes older than lake.keep_days. A scheduled cycle does this too."""
+    from mera.workload.tidying import tidy as run
+
+    with session.workload() as workload:
+        done = run(workload)
+    session.show(asdict(done), done.summary)
+
+
+@command
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def backup(session: Session, folder: Path) -> None:
+    """Copy the lake, the versions and what is live to a new folder. Gateways and cycles may go on running."""
+    from mera.workload.backup import back_up
+
+    with session.workload() as workload:
+        made = back_up(workload, folder)
+    rest = " Back up MLflow's database too." if workload.settings.services.mlflow_uri else ""
+    text = f"Wrote {len(made.files):,} files to {folder}. They hold your traces.{rest}"
+    session.show({"path": str(folder.resolve()), "files": len(made.files)}, text)
+
+
+@command
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--traces-only", is_flag=True, help="Leave out the versions, to move to another MLflow.")
+def restore(session: Session, folder: Path, traces_only: bool) -> None:
+    """Fill an empty workload from a backup."""
+    from mera.workload.backup import restore as run
+
+    with session.workload() as workload:
+        made = run(workload, folder, traces_only=traces_only).made
+        aliases = workload.live.read().aliases
+    serving = f"Version {aliases['champion']} is the champion" if aliases["champion"] else "There is no champion"
+    text = f"Restored the backup of {made:%Y-%m-%d %H:%M} UTC. {serving}. Repeat any rollback or `mera forget` since."
+    session.show({"made": made} | aliases, text)

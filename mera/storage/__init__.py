@@ -1,0 +1,1 @@
+"""Where a workload keeps what all its machines need: a folder, or a bucket."""

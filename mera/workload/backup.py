@@ -1,0 +1,121 @@
+"""Copy a workload's store to a folder while it is in use, and back into an empty one."""
+
+import sqlite3
+import tempfile
+from collections.abc import Iterable
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+
+from mera.core.errors import InputError
+from mera.core.stored import Document
+from mera.core.values import file_digest
+from mera.storage.store import Store, files_in
+from mera.traces.lake import Manifest, files_of
+from mera.workload.folder import Workload
+
+_INDEX, _STORE, _MLFLOW = "backup.json", "store", "mlflow"
+_HEAD = "lake/head.json"
+# In this order, whatever a file names is copied after it, and so is there.
+_RELEASES = ("live.json", "history.jsonl", "mirror.json", "webhook.json")
+_VERSIONS = ("reports", "states", "lineage", "mistakes", "last-cycle.json", "lake/snapshots")
+_TRACES = ("experiences", "looks", "lake/redaction.key")
+
+
+class Backup(Document, frozen=True):
+    made: datetime
+    workload: str
+    files: dict[str, str]
+    """The SHA-256 of each."""
+
+    @property
+    def has_mlflow(self) -> bool:
+        return any(name.startswith(f"{_MLFLOW}/") for name in self.files)
+
+
+def back_up(workload: Workload, target: Path) -> Backup:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} already holds something. Name a new folder.")
+    if target.resolve().is_relative_to(workload.local):
+        raise InputError(f"{target} is inside what it would back up. Name a folder elsewhere.")
+    workload.absorb(open_too=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+        (draft := Path(scratch) / "draft").mkdir(0o700)
+        _copy_out(workload.store, _RELEASES, draft / _STORE)
+        if not workload.settings.services.mlflow_uri and workload.has_registry:
+            _copy_mlflow(workload.local, draft / _MLFLOW)
+        _copy_out(workload.store, (*_VERSIONS, _HEAD, *_TRACES), draft / _STORE)
+        lake = workload.lake.root
+        manifests = [*files_in(draft / _STORE / _HEAD), *files_in(draft / _STORE / "lake/snapshots")]
+        for path in files_of(lake, *map(Manifest.load, manifests)):
+            workload.store.download(path, copy := draft / _STORE / path.relative_to(lake.parent))
+            if not copy.exists():
+                raise InputError(f"{workload.store.address(path)} is gone, so no backup was made. Run `mera doctor`.")
+        sums = {path.relative_to(draft).as_posix(): file_digest(path) for path in files_in(draft)}
+        backup = Backup(made=datetime.now(UTC), workload=workload.settings.workload.name, files=sums)
+        backup.save(draft / _INDEX)
+        draft.replace(target)
+    return backup
+
+
+def restore(workload: Workload, source: Path, *, traces_only: bool) -> Backup:
+    """One that was cut short can be run again, since the lake's head goes last."""
+    backup, store = _verified(source), workload.store
+    if not traces_only:
+        _require_same_registry(workload, backup)
+    tops = _TRACES if traces_only else (*_TRACES, *_VERSIONS, *reversed(_RELEASES))
+    kept = source / _STORE
+    with workload.lock("cycle", wait=False), workload.lock("lake"):
+        half_restored = {name: Store(kept).read(kept / name) for name in ("live.json", "lake/redaction.key")}
+        for name in (_HEAD, *half_restored):
+            if store.read(store.root / name) not in (None, half_restored.get(name)):
+                raise InputError(
+                    f"{store.address(store.root / name)} exists, and a restore replaces nothing. Move that store "
+                    "aside, or name a new one in services.store, and restore before you start a gateway on it."
+                )
+        if backup.has_mlflow and not traces_only:
+            Store(workload.local).upload(source / _MLFLOW, workload.local)
+        for path in (kept / "lake").glob("*/*.parquet"):
+            store.upload(path, store.root / path.relative_to(kept))
+        for name in tops:
+            if (kept / name).exists():
+                store.upload(kept / name, store.root / name)
+        if head := Store(kept).load(Manifest, kept / _HEAD):
+            store.save(head.reissued(), store.root / _HEAD)
+    return backup
+
+
+def _copy_out(store: Store, names: Iterable[str], target: Path) -> None:
+    for name in names:
+        store.download(store.root / name, target / name)
+
+
+def _copy_mlflow(local: Path, target: Path) -> None:
+    target.mkdir()
+    with closing(sqlite3.connect(local / "mlflow.db")) as db, closing(sqlite3.connect(target / "mlflow.db")) as copy:
+        db.backup(copy)
+    _copy_out(Store(local), ["artifacts"], target)
+
+
+def _verified(source: Path) -> Backup:
+    if not (source / _INDEX).is_file():
+        raise InputError(f"{source} has no {_INDEX}. Name a folder that `mera backup` wrote.")
+    backup, found = Backup.load(source / _INDEX), {path.relative_to(source).as_posix() for path in files_in(source)}
+    for name, sha256 in backup.files.items():
+        if name not in found or file_digest(source / name) != sha256:
+            raise InputError(f"{source / name} is missing or has changed, so nothing was restored. Use another backup.")
+    return backup
+
+
+def _require_same_registry(workload: Workload, backup: Backup) -> None:
+    """A version's number means something only in the registry that gave it."""
+    step = "To take its traces and none of its versions, add --traces-only."
+    if backup.workload != workload.settings.workload.name:
+        raise InputError(f"The backup is of the workload {backup.workload!r}. Set workload.name to that. {step}")
+    if backup.has_mlflow and workload.settings.services.mlflow_uri:
+        raise InputError(f"The backup's versions are in an embedded MLflow, and this workload has a server. {step}")
+    if backup.has_mlflow and workload.has_registry and (newest := workload.registry().latest()):
+        is_kept = f"{_STORE}/reports/{newest.report_id}.json" in backup.files
+        if not is_kept:
+            raise InputError(f"The backup lacks version {newest.number}. Move {workload.local} aside first.")
