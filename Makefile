@@ -3,7 +3,7 @@ BIN := .venv/bin
 IN_PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: install demo test test-quick lint format reference
+.PHONY: install demo stack test test-quick lint format reference
 
 install: .venv/installed
 
@@ -17,6 +17,9 @@ demo: install
 	rm -rf build/demo
 	$(BIN)/mera demo build/demo
 	@echo "To put mera on your PATH: source $(BIN)/activate"
+
+stack: install
+	$(BIN)/python -m infra up
 
 test: install
 	$(BIN)/pytest $(IN_PARALLEL)

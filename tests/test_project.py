@@ -1,12 +1,13 @@
+import json
+import os
 import re
-import shutil
 import subprocess
-import sys
 import zipfile
 
 import pytest
 
 from tests.helpers import ROOT
+from tests.installing import build_wheel, install, pip_git_url
 from tests.reference import pages
 
 
@@ -16,19 +17,37 @@ def test_the_generated_references_are_current():
 
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (name or page.name)
+            assert target.exists(), f"{page.name} links to {name}"
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower()) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], (page.name, anchor)
 
 
 @pytest.mark.slow
 def test_the_wheel_holds_every_source_file_and_takes_no_other_name(tmp_path):
     """Packages are listed by hand in pyproject.toml, so a new one is easy to forget."""
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source]
-    subprocess.run(command, check=True, capture_output=True)
-    (wheel,) = tmp_path.glob("*.whl")
+    wheel = build_wheel(tmp_path)
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     found = [path for top in ("mera", "flows", "tasks", "dashboards") for path in (ROOT / top).rglob("*.py")]
     files = (path.relative_to(ROOT) for path in [*found, *ROOT.glob("dashboards/[!_]*/*")])
     assert packed == {"mera/py.typed", *(f"mera/{path.as_posix().removeprefix('mera/')}" for path in files)}
+
+
+@pytest.mark.slow
+def test_it_installs_from_a_git_url_and_an_agent_records_tapes_with_no_torch_or_ray(tmp_path):
+    scripts = install(pip_git_url(tmp_path), tmp_path / "venv")
+    (tmp_path / "bare").mkdir()
+    absent = "torch ray prefect mlflow transformers boto3 numpy scipy sklearn aiohttp httpx".split()  # noqa: SIM905
+    (tmp_path / "bare" / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n")
+
+    def run(*arguments):
+        options = {"cwd": tmp_path / "bare", "env": os.environ | {"PYTHONPATH": str(tmp_path / "bare")}}
+        done = subprocess.run([scripts / "mera", "--json", *arguments], capture_output=True, check=False, **options)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    run("init")
+    run("tape", "record", "--environment", "help-desk", "--episodes", "3")
+    assert run("ingest", "tapes")["tapes"] == 3
+    assert run("doctor")["ok"]

@@ -33,6 +33,13 @@ groups:
         annotations:
           summary: Audits are not being judged, so a bad version would not be rolled back. Read the gateway's log.
 
+      - alert: MeraStoreUnreachable
+        expr: mera_not_polling > 0
+        for: 2m
+        labels: { severity: page }
+        annotations:
+          summary: The gateway can't read the live record from S3, so a rollback would not reach it. Run mera doctor.
+
       - alert: MeraUnsafeAnswer
         # A counter appears with its first event, which increase() does not see.
         expr: >-

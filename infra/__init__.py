@@ -1,0 +1,1 @@
+"""The stack without Docker: `python -m infra`."""
