@@ -152,7 +152,9 @@ class Drill:
     def kill_during_training(self, service: str) -> None:
         process = self.in_training(service)
         self.kill(service)
-        self.cycles["failed" if self.ends(service, process) else "went on"] += 1
+        self.cycles["failed" if (code := self.ends(service, process)) else "went on"] += 1
+        if code:
+            self.next_cycle_finishes(service)
 
     def cycle_with_no_worker(self) -> None:
         """It must be refused, not left waiting."""

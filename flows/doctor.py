@@ -123,7 +123,7 @@ def _ray(workload: Workload) -> str:
     from mera.tasks.cluster import able_nodes, ray_cluster, trial_resources
 
     with ray_cluster(address, workload.local / "training" / "ray"):
-        given = trial_resources(able_nodes(workload.settings.services.needs_gpu))
+        given = trial_resources(able_nodes(workload.settings.services, wait=False))
     return f"Training would get {given['CPU']:g} cores and {'a' if 'GPU' in given else 'no'} GPU."
 
 

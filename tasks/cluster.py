@@ -2,7 +2,9 @@
 
 import signal
 import socket
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,11 +13,15 @@ from unittest import mock
 
 import ray
 
+from mera.core import progress
 from mera.core.errors import MeraError, brief
+from mera.workload.settings import ServiceSettings
 
 _OBJECT_STORE_BYTES = 512 * 2**20
 _MAX_THREADS = 16
 _CHECK_SECONDS, _ABSENT_SECONDS = 2, 30
+_REJOIN_SECONDS = 120
+"""A worker outlives its head by a minute, and only then starts again."""
 
 
 @contextmanager
@@ -25,6 +31,7 @@ def ray_cluster(address: str | None, logs: Path) -> Iterator[None]:
     with ExitStack() as stack:
         if address:
             _join(address)
+            stack.enter_context(_watching_head(address))
         else:
             _start_local(logs, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mera"))))
         stack.callback(ray.shutdown)
@@ -43,11 +50,34 @@ def without_api_server() -> AbstractContextManager[object]:
     return mock.patch("ray._private.node.Node.start_api_server")
 
 
-def _join(address: str) -> None:
+def _knock(address: str) -> None:
     host, _, port = address.removeprefix("ray://").rpartition(":")
+    if port.isdecimal():
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+
+
+@contextmanager
+def _watching_head(address: str) -> Iterator[None]:
+    """A minute after its head has gone, Ray ends this process with no error to catch. So say why beforehand."""
+    left = threading.Event()
+
+    def watch() -> None:
+        try:
+            while not left.wait(_CHECK_SECONDS):
+                _knock(address)
+        except OSError:
+            print(f"Ray's head at {address} has gone. If this cycle ends, the next resumes it.", file=sys.stderr)
+
+    threading.Thread(target=watch, daemon=True).start()
     try:
-        if port.isdecimal():  # Ray itself would keep trying for minutes.
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        yield
+    finally:
+        left.set()
+
+
+def _join(address: str) -> None:
+    try:
+        _knock(address)  # Ray itself would keep trying for minutes.
         ray.init(address=address, log_to_driver=False)
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         raise MeraError(
@@ -90,11 +120,18 @@ def room_for(each: Mapping[str, float], nodes: Sequence[Mapping[str, float]]) ->
     return sum(int(min(node.get(name, 0) // amount for name, amount in each.items())) for node in nodes)
 
 
-def able_nodes(needs_gpu: bool) -> list[dict[str, float]]:
-    """Ray would queue work that none of them can take, for ever."""
-    nodes = _live_nodes()
-    if able := [node for node in nodes if node.get("CPU", 0) >= 1 and (node.get("GPU", 0) >= 1 or not needs_gpu)]:
-        return able
+def able_nodes(services: ServiceSettings, *, wait: bool = True) -> list[dict[str, float]]:
+    """Ray would queue work that none of them can take, for ever. A shared cluster's workers get time to come back."""
+    needs_gpu, patience = services.needs_gpu, _REJOIN_SECONDS if wait and services.ray_address else 0
+    deadline = time.monotonic() + patience
+    while True:
+        nodes = _live_nodes()
+        if able := [node for node in nodes if node.get("CPU", 0) >= 1 and (node.get("GPU", 0) >= 1 or not needs_gpu)]:
+            return able
+        if (left := deadline - time.monotonic()) <= 0:
+            break
+        progress.report("Waiting for a Ray worker", 1 - left / patience)
+        time.sleep(_CHECK_SECONDS)
     lack, step = ("a GPU", ", or unset services.needs_gpu") if needs_gpu else ("a core", "")
     raise MeraError(f"None of Ray's {len(nodes)} nodes has {lack} to give. Start a worker that does{step}.")
 

@@ -20,7 +20,7 @@ from mera.workload.folder import Workload
 class Trials:
     def __init__(self, workload: Workload, stage: str, scratch: Path, workers: int) -> None:
         self._store, self._stage, self._scratch = workload.store, stage, scratch
-        nodes = able_nodes(workload.settings.services.needs_gpu)
+        nodes = able_nodes(workload.settings.services)
         self.resources, self.workers = worker_resources(nodes, workers)
         self.at_once = room_for(self.resources, nodes)
 

@@ -38,7 +38,7 @@ def students(workload: Workload) -> Iterator[Load]:
         yield Contender.local
         return
     with ray_cluster(services.ray_address, workload.local / "training" / "ray"):
-        resources, count = worker_resources(able_nodes(services.needs_gpu), services.workers)
+        resources, count = worker_resources(able_nodes(services), services.workers)
         spread = _Spread([_actor(_Replayer, resources).remote(resources["CPU"]) for _ in range(count)])
         yield lambda state, adapter: Contender(
             state.model_copy(update={"backend": spread.backend}),

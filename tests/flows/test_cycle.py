@@ -202,23 +202,3 @@ def test_a_cycle_that_is_stopped_or_killed_in_training_leaves_nothing_running_an
     assert (report["snapshot"], report["gate"]["look"]) == (snapshot.stem, 1)
     assert not checkpoint.path.parent.exists()
     assert left_after(70, orphans) == []  # Two of Ray's agents try for a minute to report the death.
-
-
-def test_work_that_no_node_can_take_is_refused(monkeypatch):
-    from mera.core.errors import MeraError
-    from mera.tasks import cluster
-
-    nodes = [{}, {"CPU": 8}]
-    monkeypatch.setattr(cluster, "_live_nodes", lambda: nodes)
-    for name in ("_CHECK_SECONDS", "_ABSENT_SECONDS"):
-        monkeypatch.setattr(cluster, name, -1)
-    (room := cluster.Room(cluster.trial_resources(cluster.able_nodes(False)), 1)).require()
-    with pytest.raises(MeraError, match="2 nodes has a GPU"):
-        cluster.able_nodes(True)
-    nodes.pop()
-    for asking, words in (
-        (room.require, "no longer has a node with 8 CPU"),
-        (lambda: cluster.able_nodes(False), "core"),
-    ):
-        with pytest.raises(MeraError, match=words):
-            asking()

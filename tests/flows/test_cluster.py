@@ -1,0 +1,50 @@
+import socket
+
+import pytest
+
+from mera.core.errors import MeraError
+from mera.workload.settings import ServiceSettings
+from tests.stack.rig import until
+
+pytestmark = pytest.mark.slow
+LOCAL, SHARED = ServiceSettings(), ServiceSettings(ray_address="127.0.0.1:1")
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    from mera.tasks import cluster
+
+    for name, seconds in {"_CHECK_SECONDS": 0, "_ABSENT_SECONDS": -1}.items():
+        monkeypatch.setattr(cluster, name, seconds)
+    return cluster
+
+
+def test_work_that_no_node_can_take_is_refused(cluster, monkeypatch):
+    nodes = [{}, {"CPU": 8}]
+    monkeypatch.setattr(cluster, "_live_nodes", lambda: nodes)
+    monkeypatch.setattr(cluster, "_REJOIN_SECONDS", 0.01)
+    (room := cluster.Room(cluster.trial_resources(cluster.able_nodes(LOCAL)), 1)).require()
+    with pytest.raises(MeraError, match="2 nodes has a GPU"):
+        cluster.able_nodes(ServiceSettings(needs_gpu=True))
+    nodes.pop()
+    with pytest.raises(MeraError, match="no longer has a node with 8 CPU"):
+        room.require()
+    with pytest.raises(MeraError, match="core"):
+        cluster.able_nodes(SHARED)
+
+
+def test_only_a_shared_clusters_worker_is_waited_for(cluster, monkeypatch):
+    monkeypatch.setattr(cluster, "_live_nodes", iter([[{}]] * 4 + [[{}, {"CPU": 2}]]).__next__)
+    for services, wait in ((LOCAL, True), (SHARED, False)):
+        with pytest.raises(MeraError, match="core"):
+            cluster.able_nodes(services, wait=wait)
+    assert cluster.able_nodes(SHARED) == [{"CPU": 2}]
+
+
+def test_a_head_that_goes_is_named(cluster, capsys, monkeypatch):
+    monkeypatch.setattr(cluster, "_CHECK_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as head, cluster._watching_head(f"127.0.0.1:{head.getsockname()[1]}"):
+        head.accept()[0].close()
+        assert capsys.readouterr().err == ""
+        head.close()
+        assert until(lambda: "Ray's head" in capsys.readouterr().err, 30)
