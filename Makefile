@@ -9,7 +9,9 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[all,dev]'
+	@# pip would compile on one core, and not mera itself. Some packages ship files that are not meant to compile.
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib mera flows tasks dashboards || true
 	touch $@
 
 # From scratch each time: a second cycle on the same traffic would have a champion to beat.
