@@ -2,7 +2,6 @@
 
 import signal
 import socket
-import sys
 import tempfile
 import threading
 import time
@@ -59,14 +58,14 @@ def _knock(address: str) -> None:
 @contextmanager
 def _watching_head(address: str) -> Iterator[None]:
     """A minute after its head has gone, Ray ends this process with no error to catch. So say why beforehand."""
-    left = threading.Event()
+    left, say = threading.Event(), progress.say.get()
 
     def watch() -> None:
         try:
             while not left.wait(_CHECK_SECONDS):
                 _knock(address)
         except OSError:
-            print(f"Ray's head at {address} has gone. If this cycle ends, the next resumes it.", file=sys.stderr)
+            say(f"Ray's head at {address} has gone. If this cycle ends, the next resumes it.")
 
     threading.Thread(target=watch, daemon=True).start()
     try:

@@ -37,6 +37,7 @@ def working(log: Path) -> Iterator[None]:
         display = _Display(screen)
         stack.callback(display.clear)
         stack.enter_context(progress.watching(display.update))
+        stack.callback(progress.say.reset, progress.say.set(display.say))
         yield
 
 
@@ -83,6 +84,9 @@ class _Display:
         elif now - self._printed >= _QUIET_SECONDS:
             self._printed = now
             self._console.print(f"{stage}: {status}")
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
 
     def clear(self) -> None:
         if self._bar:

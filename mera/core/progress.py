@@ -1,5 +1,6 @@
 """How long stages tell whoever is watching where they are."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +9,8 @@ Watcher = Callable[[str, float, str], None]
 """Takes the stage's name, the share of it that is done, and a short detail."""
 
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+say: ContextVar[Callable[[str], object]] = ContextVar("say", default=lambda line: print(line, file=sys.stderr))
+"""For a line that must be seen, where standard error goes to a log."""
 
 
 def report(stage: str, done: float, detail: str = "") -> None:

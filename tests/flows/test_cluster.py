@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from mera.cli.terminal import working
 from mera.core.errors import MeraError
 from mera.workload.settings import ServiceSettings
 from tests.stack.rig import until
@@ -41,10 +42,14 @@ def test_only_a_shared_clusters_worker_is_waited_for(cluster, monkeypatch):
     assert cluster.able_nodes(SHARED) == [{"CPU": 2}]
 
 
-def test_a_head_that_goes_is_named(cluster, capsys, monkeypatch):
+def test_a_head_that_goes_is_named_on_the_screen(cluster, capfd, monkeypatch, tmp_path):
     monkeypatch.setattr(cluster, "_CHECK_SECONDS", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as head, cluster._watching_head(f"127.0.0.1:{head.getsockname()[1]}"):
+    with (
+        working(tmp_path / "log"),
+        socket.create_server(("127.0.0.1", 0)) as head,
+        cluster._watching_head(f"127.0.0.1:{head.getsockname()[1]}"),
+    ):
         head.accept()[0].close()
-        assert capsys.readouterr().err == ""
+        assert capfd.readouterr().err == ""
         head.close()
-        assert until(lambda: "Ray's head" in capsys.readouterr().err, 30)
+        assert until(lambda: "Ray's head" in capfd.readouterr().err, 30)
