@@ -77,7 +77,7 @@ def rate(visit: Visit) -> Done:
         raise MeraError("The feedback can't be written, so it was not kept. The disk may be full.")
     text = "Your feedback is kept, and shows here once the lake is free."
     with suppress(OSError):
-        visit.workload.absorb(open_too=False, wait_seconds=_LAKE_WAIT_SECONDS)
+        visit.workload.absorb(open_too=False, arriving_too=False, wait_seconds=_LAKE_WAIT_SECONDS)
         text = f"Thumbs {'up' if score else 'down'} for {'that call' if call else 'this tape'} is now feedback."
     return Done(f"/tapes/{recorded.tape.id}", text)
 

@@ -11,6 +11,7 @@ import orjson
 from mera.core.values import Json
 from mera.gateway.metrics import Metrics
 from mera.traces.absorbing import own_id
+from mera.traces.formats.spans import rename_sessions
 from mera.traces.journal import FORMAT_VERSION, JournalWriter
 from mera.traces.privacy.finding import detector
 from mera.traces.privacy.redaction import Redactor
@@ -70,6 +71,8 @@ class Recorder:
     def _redacted(self, head: Json, parts: Json) -> bytes:
         redactor = Redactor(self._redaction_key, self._workload.settings.privacy.kinds)
         request = parts["request"]
+        if head["kind"] == "spans":  # A stand-in for a tape's name would be another tape.
+            rename_sessions(request, lambda name: hidden(name) if self._may_change(orjson.dumps(name)) else name)
         said = {key: value for key, value in request.items() if key != "tools"}
         pieces = (said, parts.get("response"), parts.get("facts"), request.get("tools"))
         texts = [self._without_keys(orjson.dumps(piece)) for piece in pieces]

@@ -47,7 +47,7 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
             synced.value = 1
 
     def absorb() -> None:
-        workload.absorb(open_too=False, wait_seconds=_LAKE_WAIT_SECONDS)
+        workload.absorb(open_too=False, arriving_too=False, wait_seconds=_LAKE_WAIT_SECONDS)
 
     def judge() -> None:
         nonlocal judging
@@ -87,7 +87,7 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
         process.kill()
         process.join()
     try:
-        absorb()
+        workload.absorb(open_too=False, wait_seconds=_LAKE_WAIT_SECONDS)
     except (OSError, MeraError) as error:
         logger.error("Calls are waiting in the journal: %s. The next command that can will store them.", brief(error))
 

@@ -1,8 +1,8 @@
 """Move the gateway's journal into the lake. A call is removed from the one only after it is in the other."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import orjson
@@ -10,12 +10,13 @@ import orjson
 from mera.core.chat import Request
 from mera.core.slices import Usage
 from mera.core.values import Json, dumps
+from mera.traces.arriving import Arriving
 from mera.traces.calls import Call, Feedback, Item, Origin, Rejected, call_of
 from mera.traces.dialects.answers import answer_of
 from mera.traces.files.entry import Entry
-from mera.traces.identity import link_of
+from mera.traces.identity import is_random, link_of
 from mera.traces.ingest import rare_collections
-from mera.traces.journal import Segment, segments
+from mera.traces.journal import JournalWriter, Segment, segments
 from mera.traces.lake import Lake, Snapshot
 from mera.traces.privacy.finding import Kind
 from mera.traces.reading import Reading
@@ -24,6 +25,7 @@ from mera.traces.settings import IngestSettings
 from mera.traces.signatures import Frame
 from mera.traces.sources import Source
 from mera.traces.sql import connect
+from mera.traces.tapes import Link
 from mera.traces.times import parse_time
 from mera.traces.writer import Writer
 
@@ -34,8 +36,13 @@ _MOST_BYTES = 64 * 2**20
 Price = Callable[[Usage], float]
 
 
-def absorb(lake: Lake, journal: Path, price: Price, *, open_too: bool, wait_seconds: float = -1) -> None:
-    """`price` is the teacher's. With `open_too`, files that are still being written are read, and kept."""
+def absorb(
+    lake: Lake, journal: Path, price: Price, *, open_too: bool, arriving_too: bool = True, wait_seconds: float = -1
+) -> None:
+    """`price` is the teacher's. With `open_too`, files that are still being written are read, and kept.
+
+    With `arriving_too`, a trace is read as it stands, though more of it may be on its way.
+    """
     last = max((segment.path for segment in segments(journal) if open_too or segment.is_complete), default=None)
     done: set[Path] = set()
     while last:
@@ -43,8 +50,12 @@ def absorb(lake: Lake, journal: Path, price: Price, *, open_too: bool, wait_seco
             waiting = (s for s in segments(journal) if s.path <= last and s.path not in done)
             if not (batch := _first_few(s for s in waiting if open_too or s.is_complete)):
                 return
-            if (snapshot := _written(head, batch, price)) != head:
+            arriving = None if arriving_too else Arriving()
+            if (snapshot := _written(head, _records(batch, arriving), price)) != head:
                 lake.commit(snapshot.noting(unmined=True).compacted())
+            if arriving and arriving.waiting:
+                with closing(JournalWriter(journal)) as back:
+                    back.append(b"".join(arriving.waiting))
             for segment in batch:
                 done.add(segment.path)
                 if segment.is_complete:
@@ -66,12 +77,24 @@ def _first_few(waiting: Iterable[Segment]) -> list[Segment]:
     return batch
 
 
-def _written(head: Snapshot, batch: Sequence[Segment], price: Price) -> Snapshot:
+def _records(batch: Sequence[Segment], arriving: Arriving | None) -> Iterator[Json]:
+    for segment in batch:
+        for record in segment.records():
+            if arriving and record["kind"] == "spans":
+                arriving.add(record, is_open=not segment.is_complete)
+            else:
+                yield record
+    yield from arriving.due() if arriving else ()
+
+
+def _written(head: Snapshot, records: Iterable[Json], price: Price) -> Snapshot:
     reading, redacted = Reading(IngestSettings()), set[Kind](head.manifest.redacted)
     rows = RowMaker.of_redacted(redacted)
+    served: set[tuple[str | None, str]] = set()
+    told: list[tuple[Link, Json]] = []
 
     def items() -> Iterator[Item]:
-        for record in chain.from_iterable(segment.records() for segment in batch):
+        for record in records:
             redacted.update(record["redacted"])
             if record["kind"] == "audit":
                 writer.add("audits", record["request"] | {"id": record["id"], "timestamp": parse_time(record["time"])})
@@ -80,16 +103,25 @@ def _written(head: Snapshot, batch: Sequence[Segment], price: Price) -> Snapshot
 
     with Writer(head) as writer:
         for item in reading.finished(items(), lambda ids: _histories(head, ids)):
-            if isinstance(item, Call):
+            if isinstance(item, Call) and item.served:
                 link, row = rows.linked(item)
-                if item.served:
-                    # Its own id keeps it apart from a repeat. The alias lets the agent's own record of it be known.
-                    link = replace(link, id=item.served["id"], alias=item.served.get("alias") or link.id)
-                writer.add_call(link, row | _serving(item, row, price), is_distinct=bool(item.served))
+                served.add((row["response_id"], link.end))
+                # Its own id keeps it apart from a repeat. The alias lets the agent's own record of it be known.
+                link = replace(link, id=item.served["id"], alias=item.served.get("alias") or link.id)
+                writer.add_call(link, row | _serving(item.served, row, price), is_distinct=True)
+            elif isinstance(item, Call):
+                told.append(rows.linked(item))
             elif isinstance(item, Rejected):
-                writer.add("quarantine", rows.rejected(item))
+                call_id = None if item.origin.trace_id else item.origin.span_id
+                writer.add("quarantine", rows.rejected(item) | {"call": call_id})
             elif isinstance(item, Feedback):
                 writer.add("feedback", rows.feedback(item))
+        # A span is named after its redaction, and so not by the alias of the call that it describes.
+        ids = {row["response_id"] for _, row in told if redacted and is_random(row["response_id"] or "")}
+        served.update(_served(head, ids) if ids else ())
+        for link, row in told:
+            if row["response_id"] not in ids or (row["response_id"], link.end) not in served:
+                writer.add_call(link, row)
         return writer.finish(redacted)
 
 
@@ -112,9 +144,7 @@ def _read(record: Json, reading: Reading) -> Iterable[Item]:
     return [item]
 
 
-def _serving(call: Call, row: Json, price: Price) -> Json:
-    if not (facts := call.served):
-        return {}
+def _serving(facts: Json, row: Json, price: Price) -> Json:
     usage = Usage(row["input_tokens"], row["output_tokens"], row["cached_tokens"])
     kept = {key: facts[key] for key in ("id", "served_by", "route", "reason", "state", "version", "key_chance", "api")}
     if facts["served_by"] == "skill":  # Elsewhere a count of zero means that it is missing.
@@ -125,6 +155,13 @@ def _serving(call: Call, row: Json, price: Price) -> Json:
         "seconds": facts["seconds"],
         "student_seconds": facts.get("student_seconds"),
     }
+
+
+def _served(snapshot: Snapshot, response_ids: Collection[str]) -> list[tuple[str, str]]:
+    with connect(snapshot) as db:
+        query = """SELECT response_id, "end" FROM _calls JOIN _links USING (id)
+                   WHERE route IS NOT NULL AND response_id IN (SELECT unnest(?::VARCHAR[]))"""
+        return db.execute(query, [list(response_ids)]).fetchall()
 
 
 def _histories(snapshot: Snapshot, response_ids: Collection[str]) -> Iterator[tuple[str, list[Json]]]:

@@ -70,4 +70,4 @@ class Continuations:
 def _rejected(call: Call, reason: str) -> Call | Rejected:
     if call.served:  # Each call through the gateway has its cost on record.
         return replace(call, defect=reason)
-    return Rejected(call.origin, reason, dumps({"request": call.request.body, "output": call.output}))
+    return Rejected(call.origin, reason, dumps({"request": call.request.body, "output": call.output}), call.request)

@@ -15,8 +15,8 @@ from mera.traces.signing import with_signatures
 from mera.traces.sql import connect
 from mera.traces.tapes import named_tape
 
-_ERASED = ("quarantine", "feedback", "calls")
-"""Calls go last, so that after a crash the same command still finds what belongs to them."""
+_ERASED = ("feedback", "quarantine", "calls")
+"""Each goes before what it is found by, so that after a crash the same command still finds the rest."""
 # A call with no time of its own counts from when it was ingested.
 _IN_RANGE = "coalesce(timestamp, ingested_at) >= $since AND coalesce(timestamp, ingested_at) < $until"
 _CALLS = f"""
@@ -27,16 +27,16 @@ WITH calls AS (SELECT * FROM _calls JOIN _links USING (id)), named AS (
     SELECT tape_id, min(depth) AS depth, min(timestamp) AS timestamp FROM named GROUP BY tape_id
 )
 -- A tape's later calls repeat its earlier ones in their history.
-SELECT c.id, c.tape_id, c.trace, c.asked, c."end" FROM calls c JOIN starts s USING (tape_id)
+SELECT c.id, c.tape_id, c.trace, c.asked, c."end", c.response_id FROM calls c JOIN starts s USING (tape_id)
 WHERE c.id IN (SELECT id FROM named)
    OR (c.parent IS NOT NULL AND coalesce(c.timestamp >= s.timestamp, c.depth > s.depth))
 """
 _QUARANTINE = f"""
-SELECT id FROM _quarantine
+CREATE TABLE bad AS SELECT id, "call" FROM _quarantine
 WHERE ($everything AND reason IS NOT NULL)
    OR list_contains($tapes, tape_id) OR list_contains($tapes, trace) OR {_IN_RANGE}
    OR tape_id IN (SELECT tape_id FROM chosen) OR trace IN (SELECT trace FROM chosen)
-   OR parent IN (SELECT unnest([asked, "end"]) FROM chosen)
+   OR parent IN (SELECT unnest([asked, "end"]) FROM chosen) OR previous_response IN (SELECT response_id FROM chosen)
 """
 _KNOWN = """
 FROM (SELECT tape_id, trace FROM _links UNION ALL SELECT tape_id, trace FROM _quarantine
@@ -46,7 +46,7 @@ WHERE list_has_any(?, [tape_id, trace]) LIMIT 1
 _FEEDBACK = f"""
 SELECT id FROM _attached
 WHERE list_contains($tapes, tape_id) OR list_contains($tapes, trace) OR {_IN_RANGE}
-   OR slice_id IN (SELECT id FROM chosen)
+   OR slice_id IN (SELECT id FROM chosen) OR "call" IN (SELECT "call" FROM bad)
    OR (slice_id IS NULL AND tape_id IN (SELECT tape_id FROM chosen))
 """
 
@@ -79,13 +79,17 @@ def forget(lake: Lake, selection: Selection, *, dry_run: bool = False) -> Forgot
         stored = {table: tuple(path.name for path in _stored(lake, table)) for table in _ERASED}
         with connect(head.noting(files=head.manifest.files | stored)) as db:
             calls = set(db.execute(_CALLS, wanted).sql("SELECT id, tape_id FROM chosen").fetchall())
-            bad = set(db.execute(_QUARANTINE, wanted | {"everything": selection.quarantine}).fetchall())
+            bad = set(
+                db.execute(_QUARANTINE, wanted | {"everything": selection.quarantine})
+                .sql("SELECT id FROM bad")
+                .fetchall()
+            )
             feedback = set(db.execute(_FEEDBACK, wanted).fetchall())
             unknown = [
                 name for name in selection.tapes if not db.execute(_KNOWN, [[name, named_tape(name)]]).fetchone()
             ]
         if not dry_run:
-            _erase(lake, head, dict(zip(_ERASED, (bad, feedback, calls), strict=True)))
+            _erase(lake, head, dict(zip(_ERASED, (feedback, bad, calls), strict=True)))
     ids, tape_ids = (frozenset(call[column] for call in calls) for column in (0, 1))
     return Forgotten(ids, len(tape_ids), len(bad), len(feedback), unknown)
 

@@ -14,7 +14,7 @@ from mera.traces.calls import Call, Feedback, Origin, Rejected
 from mera.traces.dialects.answers import is_students
 from mera.traces.files.entry import EXCERPT_BYTES
 from mera.traces.identity import conversation_names, link_of
-from mera.traces.loose import as_text
+from mera.traces.loose import as_name, as_text
 from mera.traces.privacy.finding import Kind
 from mera.traces.privacy.redaction import Redactor
 from mera.traces.signatures import Frame, Prompt
@@ -101,6 +101,7 @@ class RowMaker:
             "text": text[:EXCERPT_BYTES],
             "asked": asked if item.failed else None,
             "parent": parent or asked,
+            "previous_response": as_name(item.request.body.get("previous_response_id")) if item.request else None,
         }
 
     def feedback(self, item: Feedback) -> Json:

@@ -52,7 +52,10 @@ SCHEMAS = {
     "prompts": pa.schema({"prompt_id": _TEXT, "signature": _TEXT}),
     "signatures": pa.schema({"id": _TEXT, "predecessor": _TEXT, "template": _TEXT, "record": _TEXT}),
     "quarantine": pa.schema(
-        {"id": _TEXT, "reason": _TEXT, "text": _TEXT, "asked": _TEXT, "parent": _TEXT, **_WHEREABOUTS}
+        {
+            **dict.fromkeys(("id", "reason", "text", "asked", "parent", "call", "previous_response"), _TEXT),
+            **_WHEREABOUTS,
+        }
     ),
     "audits": pa.schema(
         {

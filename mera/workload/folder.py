@@ -18,6 +18,7 @@ from mera.gate.looks import Ledger
 from mera.gate.price_list import Priced, with_list_prices
 from mera.models.student import default_student
 from mera.release.live import LiveRecord
+from mera.runtime.exclusions import Exclusions
 from mera.skills.store import Disabled, Imported
 from mera.storage.store import DamagedError, Store, files_in
 from mera.traces.absorbing import absorb
@@ -158,6 +159,9 @@ class Workload:
     def disabled(self) -> Disabled:
         return Disabled(self.store)
 
+    def exclusions(self) -> Exclusions:
+        return Exclusions(self.settings.gateway.student_models, self.disabled.read())
+
     @property
     def imported(self) -> Imported:
         return Imported(self.store)
@@ -244,19 +248,23 @@ class Workload:
         self.absorb(open_too=True)  # First, so that the agent's own log of a call is the duplicate.
         return ingest(self.lake, sources, settings, self.settings.privacy)
 
-    def absorb(self, *, open_too: bool, wait_seconds: float = -1) -> None:
+    def absorb(self, *, open_too: bool, arriving_too: bool = True, wait_seconds: float = -1) -> None:
         absorb(
             self.lake,
             self.journal,
             lambda usage: self.prices.teacher(usage),
             open_too=open_too,
+            arriving_too=arriving_too,
             wait_seconds=wait_seconds,
         )
 
     def snapshot(self, mine: Literal["always", "if needed", "never"] = "always") -> Snapshot:
-        """The lake, with all that the gateway has recorded. Mining signatures takes a pass over every call."""
+        """The lake, with all that the gateway has recorded. Mining signatures takes a pass over every call.
+
+        Whoever "never" mines is watching served calls, and leaves the traces that are still arriving.
+        """
         try:
-            self.absorb(open_too=True, wait_seconds=_LAKE_WAIT_SECONDS)
+            self.absorb(open_too=True, arriving_too=mine != "never", wait_seconds=_LAKE_WAIT_SECONDS)
             head = self.lake.head()
             if head.manifest.unmined and (mine == "always" or (mine == "if needed" and has_unsigned(head))):
                 with self.lake.writing(_LAKE_WAIT_SECONDS) as head:

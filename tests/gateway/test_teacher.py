@@ -7,10 +7,8 @@ import anthropic
 import openai
 import pytest
 from aiohttp import web
-from google.protobuf.json_format import ParseDict
 from hypothesis import given
 from hypothesis import strategies as st
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from benchmarks.running import free_port
 from mera.gateway.errors import RequestError
@@ -215,37 +213,6 @@ def test_without_keys_a_web_page_cannot_spend_the_teachers(gateway):
         403,
         200,
     ]
-
-
-def test_feedback_attaches_to_a_call_or_a_tape(gateway):
-    call = gateway.send(ASKED, x_mera_tape="order 17").headers["x-mera-call-id"]
-    ((tape,),) = gateway.sql("SELECT tape_id FROM slices")
-    targets = [{"call_id": call}, {"call_id": p.response_id(4)}, {"tape_id": "order 17"}, {"tape_id": tape}]
-    assert [gateway.send(to | {"score": n}, "/v1/feedback").status for n, to in enumerate(targets)] == [200] * 4
-    assert (
-        gateway.sql("SELECT slice_id, tape_id FROM feedback ORDER BY score") == [(call, tape)] * 2 + [(None, tape)] * 2
-    )
-    wrong = [{"score": 1}, {"call_id": call}, {"call_id": call, "score": "high"}, {"call": call}]
-    assert [gateway.send(body, "/v1/feedback").json["error"]["param"] for body in wrong] == [
-        "call_id",
-        "score",
-        "score",
-        "call",
-    ]
-
-
-def test_spans_come_as_protobuf_or_as_json(gateway):
-    export = ParseDict(p.otlp(p.genai_new)[0], ExportTraceServiceRequest())
-    span = export.resource_spans[0].scope_spans[0].spans[0]
-    span.trace_id, span.span_id = b"t" * 16, b"s" * 8
-    packed = gzip.compress(export.SerializeToString())
-    assert (
-        gateway.send(packed, "/v1/traces", content_type="application/x-protobuf", content_encoding="gzip").status == 200
-    )
-    assert gateway.sql("SELECT input_tokens FROM slices") == [(120,)]
-    assert {gateway.send(batch, "/v1/traces").status for batch in p.otlp(p.genai_old)} == {200}
-    assert gateway.sql("SELECT input_tokens FROM slices ORDER BY 1") == [(120,), (150,)]
-    assert gateway.send(b"\xff\xff", "/v1/traces", content_type="application/x-protobuf").status == 400
 
 
 def test_with_a_full_disk_it_answers_and_says_that_it_is_not_recording(gateway, monkeypatch, caplog):

@@ -310,8 +310,10 @@ def answered(*blocks):
             ],
             ['[{"text":"good","stars":5}]', p.CLOSING],
         ),
+        ([{"prompt": "Infinity", "answer": "inf"}], ["Infinity", "inf"]),
+        ([{"request": {"input": "inf"}, "response": answered("Yes")}], ["inf", "Yes"]),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_no_part_of_a_prompt_or_an_answer_is_lost_or_added(tmp_path, made, texts):
     assert only(tmp_path, made) == texts

@@ -14,11 +14,11 @@ from mera.traces.dialects.streams import CUT_SHORT, assemble, assemble_text, is_
 from mera.traces.dialects.usage import usage_of
 from mera.traces.loose import as_list, as_name, as_object, as_text, at, decoded, first, is_clipped_json, objects
 
-BY_AN_ERROR = "cut off by an error"
+AT_THE_LIMIT, BY_AN_ERROR = "cut off at the token limit", "cut off by an error"
 _DEFECTS = {
     **dict.fromkeys(
         ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "model_length"),
-        "cut off at the token limit",
+        AT_THE_LIMIT,
     ),
     **dict.fromkeys(
         (

@@ -26,13 +26,14 @@ _FOREIGN = frozenset(
     (*_PROMPTS[1:], *_SYSTEM, *_NOT_SENT, *_RENAMED, "function_call", "text", "reasoning", "output_config", "kwargs")
 )
 _KNOWN = _SETTINGS | _FOREIGN | {"stream", "metadata", "store", "user"}
-_UNSET = re.compile(r"NOT_GIVEN|Infinity|inf|<(openai|anthropic)\.(Omit|NotGiven) object at \w+>")
+_OMITTED = re.compile(r"NOT_GIVEN|<(openai|anthropic)\.(Omit|NotGiven) object at \w+>")
+_UNSET = re.compile(f"Infinity|inf|{_OMITTED.pattern}")
 _MISSING = "the prompt is missing"
 
 
 def settings_in(bag: Any) -> Json:
     """The request's fields among a framework's parameters, which also hold much that was never sent."""
-    given = {key: value for key, value in as_object(bag).items() if key in _SETTINGS and _is_set(value)}
+    given = {key: value for key, value in as_object(bag).items() if key in _SETTINGS and _is_set(key, value)}
     return {key: value if key == "instructions" else decoded(value) for key, value in given.items()}
 
 
@@ -40,7 +41,7 @@ def request_of(value: Any, settings: Json | None = None) -> Request:
     """From a request body, a list of messages or a text. `settings` fill in what it leaves out."""
     body = value if type(value) is dict and "messages" in value else _as_body(decoded(value), value)
     if settings:
-        body = settings | {key: item for key, item in body.items() if _is_set(item)}
+        body = settings | {key: item for key, item in body.items() if _is_set(key, item)}
     if not _FOREIGN.isdisjoint(body) or None in body.values():
         body = _translated(body)
     if not (messages := body.get("messages")):
@@ -88,13 +89,14 @@ def _starts_with_message(value: Any) -> bool:
     return isinstance(value, dict) and not {"role", "lc", "content", "parts", "data"}.isdisjoint(value)
 
 
-def _is_set(value: Any) -> bool:
-    return value not in (None, []) and not (isinstance(value, str) and _UNSET.fullmatch(value))
+def _is_set(key: str, value: Any) -> bool:
+    is_placeholder = isinstance(value, str) and (_OMITTED if key in _PROMPTS else _UNSET).fullmatch(value)
+    return value not in (None, []) and not is_placeholder
 
 
 def _translated(given: Json) -> Json:
     given = as_object(given.get("kwargs")) | as_object(given.get("extra_body")) | given
-    given = {key: value for key, value in given.items() if _is_set(value)}
+    given = {key: value for key, value in given.items() if _is_set(key, value)}
     body = {_RENAMED.get(k, k): v for k, v in given.items() if k in _RENAMED or k not in _FOREIGN}
     if as_object(given.get("prompt")).keys() >= {"id"} and isinstance(given["prompt"], dict):
         raise MalformedError(f"{_MISSING}: it is a template that only the provider holds")

@@ -1,6 +1,6 @@
 """Spans, in any envelope and under any of the conventions for a model call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mera.core.chat import MalformedError
 from mera.core.values import Json
@@ -9,9 +9,9 @@ from mera.traces.files.entry import Entry
 from mera.traces.formats.langfuse import read_generation
 from mera.traces.formats.reader import unless_marked
 from mera.traces.formats.spans import genai, mlflow, openinference
-from mera.traces.formats.spans.envelopes import holds_spans, spans_in
+from mera.traces.formats.spans.envelopes import holds_spans, otlp_items, spans_in
 from mera.traces.formats.trees import Node, TreeReader
-from mera.traces.loose import as_name, first
+from mera.traces.loose import as_name, as_object, first, objects
 from mera.traces.times import parse_time
 
 _KINDS = ("mlflow.spanType", "openinference.span.kind", "langfuse.observation.type")
@@ -56,6 +56,14 @@ class SpanReader(TreeReader):
             if fields.get("dropped"):
                 raise MalformedError(f"its source lost data: the span dropped {fields['dropped']} attributes or events")
             node.call = _call(origin, attributes, events, fields.get("error"))
+
+
+def rename_sessions(export: Json, rename: Callable[[str], str]) -> None:
+    """In an OTLP export, in place."""
+    for pair in (pair for _, span in otlp_items(export) for pair in objects(span.get("attributes"))):
+        value = as_object(pair.get("value"))
+        if pair.get("key") in _SESSIONS and (name := as_name(mlflow.unquoted(value.get("stringValue")))):
+            value["stringValue"] = rename(name)
 
 
 def _call(origin: Origin, attributes: Json, events: list[Json], error: str | None) -> Call | Rejected:

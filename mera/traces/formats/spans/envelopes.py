@@ -44,17 +44,29 @@ def holds_spans(record: Json) -> bool:
 
 def spans_in(record: Json) -> Iterator[Span]:
     if not record.keys().isdisjoint(_RESOURCES):
-        for scope in (
-            s for resource in objects(first(record, *_RESOURCES)) for s in objects(first(resource, *_SCOPES))
-        ):
-            yield from map(_span, objects(scope.get("spans")))
-            yield from map(_log_record, objects(first(scope, "logRecords", "log_records")))
+        yield from (_span(given) if kind == "spans" else _log_record(given) for kind, given in otlp_items(record))
     elif "trace" in record and holds_spans(as_object(record["trace"])):
         yield from spans_in(as_object(record["trace"]))
     elif "spans" in record or "spans" in as_object(record.get("data")):
         yield from map(_span, objects(record.get("spans") or at(record, "data", "spans")))
     else:
         yield _log_record(record) if "body" in record and "name" not in record else _span(record)
+
+
+def otlp_items(export: Json) -> Iterator[tuple[str, Json]]:
+    """Each span and log record as it was written, after the name of its list."""
+    for resource in objects(first(export, *_RESOURCES)):
+        for scope in objects(first(resource, *_SCOPES)):
+            yield from (("spans", given) for given in objects(scope.get("spans")))
+            yield from (("logRecords", given) for given in objects(first(scope, "logRecords", "log_records")))
+
+
+def split_by_trace(export: Json) -> dict[str, Json]:
+    """An OTLP export for each trace, with only what `spans_in` reads."""
+    scopes: dict[str, Json] = {}
+    for kind, given in otlp_items(export):
+        scopes.setdefault(_ids(given)["trace"], {}).setdefault(kind, []).append(given)
+    return {trace: {"resourceSpans": [{"scopeSpans": [scope]}]} for trace, scope in scopes.items()}
 
 
 def _ids(given: Json) -> Span:
