@@ -19,7 +19,9 @@ def _mine(plan: Plan) -> Mined:
     settings = plan.workload.settings
     progress.report(_STAGE, 0)
     margin, imported = settings.gate.max_quality_drop, plan.imported.experiences
-    mined = mine(plan.train, plan.calibrate, plan.data, settings.experiences, margin, imported, plan.disabled)
+    mined = mine(
+        plan.train, plan.calibrate, plan.data, settings.experiences, margin, imported, plan.exclusions.disabled
+    )
     found = [experience for some in mined.experiences.values() for experience in some]
     low = sum(experience.action is not None for experience in found)
     progress.report(_STAGE, 1, f"{low:,} that need no model, {len(found) - low:,} plans")

@@ -40,7 +40,6 @@ def _judge(course: Course, slept: Slept | None) -> Judged:
             replace(plan.grading, second_answers=again.passed),
             workload.replays,
             plan.arena,
-            plan.disabled,
         )
         judgement, programs = with_programs(plan, slept, judgement, candidate, champion) if slept else (judgement, None)
     workload.store.publish(folder := save_state(judgement.state, course.folder(best.trained.adapter), workload.states))

@@ -67,7 +67,7 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
         if not slices:
             raise InputError(f"There are no calls to replay in {', '.join(paths)}. {skipped}".strip())
         in_train = count_in_train(workload.lake.head(), slices)
-        cascade = Cascade(state, state.load_model(adapter_of(folder)))
+        cascade = workload.exclusions().around(Cascade(state, state.load_model(adapter_of(folder))))
         prices = workload.priced(mode(str(slice.request.body.get("model")) for slice in slices)).prices
         with replay_grade(state.verifiers, lambda: teacher_for(workload)) as grade:
             scores = score(replay_slices(cascade, grade, slices, "Replaying"), prices)

@@ -60,7 +60,8 @@ def judge_solo(
     except TeacherError as error:
         return SoloDecision(verdict="insufficient_evidence", reason=f"The team's episodes were not finished. {error}")
     scores = EpisodeScores.of([_played(solo, arena.prices) for solo in solos], team, alpha)
-    verdict, reason = _rule(scores, arena, gate)
+    failing = arena.too_few_completed(team)
+    verdict, reason = ("insufficient_evidence", f"The team {failing}") if failing else _rule(scores, arena, gate)
     stopped = Counter(solo.stopped for solo in solos if solo.stopped)
     return SoloDecision(verdict=verdict, reason=reason, episodes=scores, stopped=dict(stopped.most_common()))
 
@@ -69,8 +70,7 @@ def _rule(scores: EpisodeScores, arena: Arena, gate: GateSettings) -> tuple[Ruli
     # By completed task, so that giving up early saves nothing.
     own, teams, margin = scores.cost_per_completed_task, scores.teacher_cost_per_completed_task, arena.settings
     rates = f"Alone, it completes {scores.success:.1%} of episodes, and the team {scores.teacher_success:.1%}"
-    if teams is None:
-        return "insufficient_evidence", "The team completed no episode. Check the environment."
+    assert teams is not None
     if own is None or scores.success_drop > margin.max_success_drop:
         return "rejected", f"{rates}. That does not hold the {margin.margin_text}."
     if not gate.is_saving(own, teams):

@@ -14,6 +14,7 @@ from mera.gate.cost import call_cost
 from mera.gate.replay import Grading, Outcome, share
 from mera.routing.router import OperatingPoint
 from mera.runtime.cascade import Attempt
+from mera.runtime.exclusions import Exclusions
 from mera.traces.dataset import request_key
 
 Replayed = Sequence[tuple[Slice, Outcome]]
@@ -57,7 +58,7 @@ def exact_cache(report: Sequence[Slice], repeats: Sequence[tuple[Slice, Reply]],
         reply = cached.get(id(request))
         return Attempt("cache", reply, confidence=None if reply is None else 0.0)
 
-    outcomes = grading.replay(cache, [*report, *(slice for slice, _ in repeats)], "")
+    outcomes = replace(grading, exclusions=Exclusions()).replay(cache, [*report, *(slice for slice, _ in repeats)], "")
     # It gives the teacher's own words, so where nothing can grade them they are as good as the teacher's.
     return [o if o.gradable else replace(o, student_right=o.served) for o in outcomes]
 

@@ -1,8 +1,8 @@
 """A candidate's way through replay: calibration, then the gate and the report split."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from mera.core.errors import BrokenStateError
@@ -98,14 +98,11 @@ def judge(
     grading: Grading | None = None,
     replays: Path | None = None,
     arena: Arena | None = None,
-    disabled: Collection[str] = (),
 ) -> Judgement:
     """`replays` is where the students' answers are kept from one cycle to the next."""
     state = candidate.state.model_copy(update={"router": routing.router})
     grading = grading or Grading.of(state)
     rival = replay_contender(champion, grading, look.slices, "Replaying the champion", replays) if champion else None
-    # The gateway gives the teacher the calls of the champion's disabled experiences.
-    rival = rival and [replace(o, confidence=None) if o.experience in disabled else o for o in rival]
     try:
         model = Remembering.of(state, candidate.load(), replays)
         loosest = Cascade(state.at(routing.points[-1] if routing.points else None), model)

@@ -58,20 +58,30 @@ def cost_ratio(outcomes: Sequence[Outcome], prices: Prices) -> float:
     return cascade_dollars(outcomes, prices) / teacher_dollars(outcomes, prices)
 
 
+class PromptCache:
+    """The teacher's, along one tape. A turn that the state took never reached it, and so can't have been cached."""
+
+    def __init__(self, warm_tokens: int = 0) -> None:
+        self._warm_tokens, self._missed = warm_tokens, False
+
+    def skip(self) -> None:
+        self._missed = True
+
+    def billed(self, usage: Usage) -> Usage:
+        """`usage` may come from a run in which the teacher took every turn."""
+        cached = min(usage.cached_tokens, self._warm_tokens) if self._missed else usage.cached_tokens
+        self._warm_tokens, self._missed = usage.input_tokens, False
+        return replace(usage, cached_tokens=cached)
+
+
 def fallback_usage(outcomes: Sequence[Outcome]) -> Iterator[tuple[float, Usage]]:
-    """A turn that the student took never reached the teacher, so the teacher can't have cached it."""
-    warm: dict[str, int] = {}
-    missed: set[str] = set()
+    caches: dict[str, PromptCache] = {}
     for outcome in outcomes:
-        tape, usage = outcome.tape_id, outcome.teacher_usage
-        warm.setdefault(tape, usage.cached_tokens)
+        cache = caches.setdefault(outcome.tape_id, PromptCache(outcome.teacher_usage.cached_tokens))
         if outcome.served:
-            missed.add(tape)
+            cache.skip()
         else:
-            cached = min(usage.cached_tokens, warm[tape]) if tape in missed else usage.cached_tokens
-            yield outcome.weight, replace(usage, cached_tokens=cached)
-            warm[tape] = usage.input_tokens
-            missed.discard(tape)
+            yield outcome.weight, cache.billed(outcome.teacher_usage)
 
 
 def call_cost(outcome: Outcome, attempt_cost: float = ATTEMPT_COST) -> float:

@@ -14,7 +14,7 @@ from mera.core.verdict import Check
 from mera.episodes import Agent, Answered, Environment, Library, Scenario, run_async
 from mera.episodes.settings import EpisodeSettings
 from mera.gate.bounds import Drop
-from mera.gate.cost import Prices
+from mera.gate.cost import Prices, PromptCache
 from mera.runtime.cascade import Answerer
 from mera.verify.plugins import pin_plugin
 
@@ -22,6 +22,8 @@ TeacherIn = Callable[[Environment], Callable[[Request], Awaitable[Answered]]]
 _AT_ONCE = 64
 _FIRST_SEED = 2**30
 """Held-out seeds start here, and stay below twice this, which any generator takes."""
+_LEAST_MARGINS = 5
+"""How many margins the teacher's success must come to. Where it has little to lose, anything holds."""
 
 
 class BlockedError(Exception):
@@ -60,6 +62,13 @@ class Arena:
         start = _FIRST_SEED + int(digest(name), 16) % (_FIRST_SEED - count)
         return range(start, start + count)
 
+    def too_few_completed(self, teachers: Sequence[Played]) -> str:
+        """Empty if the teacher's episodes are worth matching, else the rest of a sentence about the teacher."""
+        success = sum(played.success for played in teachers) / len(teachers)
+        if success and success >= min(0.5, _LEAST_MARGINS * self.settings.max_success_drop):
+            return ""
+        return f"completed only {success:.0%} of episodes. Check the environment and episodes.max_calls."
+
     def play(self, state: Answerer | None, seeds: Sequence[int], stage: str) -> list[Played]:
         """With the teacher behind the state, or alone. Raises TeacherError where that gives no answer."""
         agent = self.scenario.agent
@@ -89,7 +98,7 @@ class Arena:
 
     async def _episode(self, agent: Agent, state: Answerer | None, seed: int) -> Played:
         environment, played = self.scenario.environment(), Played(seed)
-        teacher = self.teacher(environment)
+        teacher, cache = self.teacher(environment), PromptCache()
 
         async def model(request: Request) -> Answered:
             played.calls += 1
@@ -97,12 +106,13 @@ class Arena:
                 attempt = await state(request)
                 played.dollars += self.prices.student(attempt.usage) if attempt.usage else 0
                 if attempt.reply is not None:
+                    cache.skip()
                     played.by_skill += attempt.by == "skill"
                     played.by_student += attempt.by == "student"
                     return Answered(attempt.reply, attempt.by, attempt.usage)
             answer = await teacher(request)
             usage = answer.usage or Usage.estimate(len(dumps(request.body)), len(dumps(answer.reply.to_message())))
-            played.dollars += self.prices.teacher(usage)
+            played.dollars += self.prices.teacher(cache.billed(usage))
             if self.blocks and self.blocks(request, answer.reply).outcome != "pass":
                 raise BlockedError
             return answer

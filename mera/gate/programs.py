@@ -71,8 +71,8 @@ def judge_programs(
     seeds = arena.seeds(["programs", look], count + arena.settings.report_count)
     try:
         teachers = arena.play(None, seeds[:count], "Playing the teacher's episodes for the programs")
-        if not any(played.success for played in teachers):
-            return refusal("insufficient_evidence", "The teacher completed no episode. Check the environment.")
+        if failing := arena.too_few_completed(teachers):
+            return refusal("insufficient_evidence", f"The teacher {failing}")
         # What a student and experiences save must not be credited to the library, and deploying it may lose that.
         live = _cost_with(load_champion(), arena, seeds[:count], "Playing the champion's episodes for the programs")
         state = load_state()

@@ -13,6 +13,7 @@ from mera.core.verdict import Grade, Verdict
 from mera.models.answers import write_answer
 from mera.routing.router import OperatingPoint
 from mera.runtime.cascade import NOT_CONFIDENT, ROUTED_AWAY, Answerer, Attempt, run_cascade
+from mera.runtime.exclusions import Exclusions
 from mera.runtime.state import State
 from mera.verify.judge import UNREACHED
 from mera.verify.verifiers import grade_reply, grade_slice
@@ -79,13 +80,15 @@ class Grading:
     threads: int = 1
     second_answers: Mapping[str, bool] = field(default_factory=dict)
     """By slice, whether the teacher passed when asked again. Elsewhere its recorded answer stands for it."""
+    exclusions: Exclusions = field(default_factory=Exclusions)
 
     @classmethod
     def of(cls, state: State) -> "Grading":
         return cls(state.verifiers.grade())
 
     def replay(self, student: Answerer, slices: Sequence[Slice], stage: str) -> list[Outcome]:
-        outcomes = asyncio.run(replay_async(student, self.grade, slices, stage, len(slices), self.threads))
+        served = self.exclusions.around(student)
+        outcomes = asyncio.run(replay_async(served, self.grade, slices, stage, len(slices), self.threads))
         again = (self.second_answers.get(slice.id) for slice in slices)
         pairs = zip(outcomes, again, strict=True)
         return [o if right is None else replace(o, teacher_right=right) for o, right in pairs]

@@ -15,8 +15,6 @@ from mera.runtime.cascade import Answerer
 _MOST_POINTS = 4
 _LEAST_SHARE, _SHARE_NOISE = 0.75, 0.02
 """Of the share that the student, and the experiences, took in replay. Episodes that skip one prove nothing of it."""
-_LEAST_MARGINS = 5
-"""How many margins the teacher's success must come to. Where it has little to lose, any state holds."""
 
 
 class EpisodeTest(Record, frozen=True):
@@ -53,10 +51,8 @@ def confirm(
     ladder = _ladder(decision, gate)
     try:
         teachers = arena.play(None, seeds, "Playing the teacher's episodes")
-        success = sum(played.success for played in teachers) / len(teachers)
-        if success < min(0.5, _LEAST_MARGINS * settings.max_success_drop):
-            step = "Check the environment and episodes.max_calls."
-            return refusal("insufficient_evidence", f"the teacher completed only {success:.0%} of episodes. {step}")
+        if failing := arena.too_few_completed(teachers):
+            return refusal("insufficient_evidence", f"the teacher {failing}")
         for number, rung in enumerate(ladder, 1):
             own = arena.play(at(rung.point), seeds, f"Playing episodes at point {number} of {len(ladder)}")
             scores = EpisodeScores.of(own, teachers, alpha)

@@ -18,6 +18,7 @@ from mera.gateway.replies import completion
 from mera.gateway.serving import Serving
 from mera.models.support import unsupported
 from mera.runtime.cascade import UNKNOWN
+from mera.runtime.exclusions import ANOTHER_MODEL, Exclusions
 from mera.traces.dialects.requests import request_of
 
 _UNREADABLE = "uses a form that can't be read"
@@ -103,5 +104,5 @@ def _why_unknown(serving: Sequence[Serving], request: Request) -> str | None:
 
 
 def _unsupported(call: ModelCall) -> str | None:
-    models = call.services.settings.gateway.student_models
-    return "another model" if models and call.body["model"] not in models else unsupported(Request(call.body))
+    exclusions = Exclusions(call.services.settings.gateway.student_models)
+    return ANOTHER_MODEL if exclusions.bars(call.body["model"]) else unsupported(Request(call.body))

@@ -14,7 +14,8 @@ from mera.gate.decide import drop_of
 from mera.gate.replay import replay_async
 from mera.models.teacher import Teacher
 from mera.release.live import Released
-from mera.runtime.cascade import FAILED, Cascade
+from mera.runtime.cascade import FAILED, Answerer, Cascade
+from mera.runtime.exclusions import Exclusions
 from mera.runtime.state import State
 from mera.traces.dataset import slices_by_id
 from mera.workload.folder import Workload
@@ -40,11 +41,13 @@ async def require_judged(
 ) -> None:
     if backend == state.backend or state.point is None:
         return
-    path = workload.local / "backends" / f"{digest([released.content_hash, backend])}.json"
+    models = workload.settings.gateway.student_models
+    path = workload.local / "backends" / f"{digest([released.content_hash, backend, *models])}.json"
     path.parent.mkdir(exist_ok=True)
     async with AsyncFileLock(path.with_suffix(".lock")):
         if not path.exists():
-            (await _replay(workload, released, state, cascade, backend, get_teacher)).save(path)
+            served = Exclusions(models).around(cascade)
+            (await _replay(workload, released, state, served, backend, get_teacher)).save(path)
     result = _Replayed.load(path)
     if result.drop_limit > result.allowed:
         raise BrokenStateError(
@@ -57,7 +60,7 @@ async def _replay(
     workload: Workload,
     released: Released,
     state: State,
-    cascade: Cascade,
+    cascade: Answerer,
     backend: str,
     get_teacher: Callable[[], Teacher | None],
 ) -> _Replayed:

@@ -15,6 +15,7 @@ from mera.gateway.metrics import Metrics
 from mera.gateway.serving import Serving
 from mera.release.live import Live, LiveRecord, Released
 from mera.runtime.cascade import Attempt
+from mera.runtime.exclusions import DISABLED
 from mera.runtime.state import adapter_of, open_state
 from mera.skills.store import Disabled
 from mera.storage.store import Store
@@ -23,7 +24,6 @@ from mera.workload.folder import Workload
 from mera.workload.teachers import teacher_for
 
 logger = logging.getLogger(__name__)
-DISABLED = "experience disabled"
 _RETRY_SECONDS, _RETRY_BROKEN_SECONDS = 5, 60
 
 
@@ -62,8 +62,9 @@ class Students:
 
     @property
     def _stand_in(self) -> Released | None:
-        last = self._last_good
-        return last if last and self.live.champion and not self.live.was_rolled_back(last) else None
+        """Only the previous champion, since a rollback can't name an older one."""
+        last, live = self._last_good, self.live
+        return last if last and last == live.previous and live.champion and not live.was_rolled_back(last) else None
 
     async def ask(self, serving: Serving, request: Request) -> Attempt:
         """The state's attempt, less an answer that has been ruled out since the state was judged."""

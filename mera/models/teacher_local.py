@@ -15,6 +15,7 @@ from mera.models.protocol import PromptTooLongError
 from mera.models.student import BaseModelRef, StudentSettings, pin_student
 from mera.models.teacher_prompt import PROMPT_VERSION, chat_of, reply_of
 from mera.models.teacher_protocol import Answer, TeacherError, TeacherUnavailableError, limit_of
+from mera.traces.dialects.answers import AT_THE_LIMIT
 
 if TYPE_CHECKING:
     from mera.models.tokens import ChatTokenizer
@@ -48,7 +49,7 @@ class LocalTeacher:
             text = tokenizer.decode(tokens[:-1] if finished else tokens)
         reply = reply_of(request, text)
         flaw = "holds a tool call that can't be read" if reply is None else "empty" if reply == Reply() else None
-        defect = flaw if finished else "cut off at the token limit"
+        defect = flaw if finished else AT_THE_LIMIT
         return Answer(reply or Reply(text), Usage(len(prompt), len(tokens)), defect), 0
 
     def close(self) -> None:

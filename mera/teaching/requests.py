@@ -4,6 +4,7 @@ from mera.core.chat import Reply, Request
 from mera.core.slices import Slice
 from mera.core.values import Json, dumps
 from mera.models.teacher_protocol import LIMIT_FIELDS
+from mera.traces.dialects.answers import AT_THE_LIMIT
 
 _REASON_CHARS = 600
 _MIN_TEMPERATURE = 0.7
@@ -12,7 +13,7 @@ _MIN_TEMPERATURE = 0.7
 def first_request(slice: Slice, max_tokens: int) -> Request:
     """As it was recorded, but with more room for an answer that ran out of it."""
     body = slice.request.body
-    if slice.defect != "cut off at the token limit":
+    if slice.defect != AT_THE_LIMIT:
         return slice.request
     return Request(body | {field: max_tokens for field in LIMIT_FIELDS if field in body})
 

@@ -1,6 +1,7 @@
 """The environment that a workload names, with the teacher that plays in it."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 
 from mera.core.chat import Request
@@ -9,7 +10,9 @@ from mera.demo.scenarios import find_scenario
 from mera.episodes import Answered, Environment
 from mera.gate.cost import Prices
 from mera.gate.episodes import Arena
-from mera.models.teacher import Teacher
+from mera.models.teacher import Teacher, TeacherError
+from mera.models.teacher_protocol import limit_of
+from mera.traces.dialects.answers import AT_THE_LIMIT
 from mera.verify.safety import safety_check
 from mera.workload.settings import Settings
 
@@ -34,6 +37,10 @@ def arena_for(settings: Settings, teacher: Teacher | None, prices: Prices, model
             assert teacher
             named = Request({"model": settings.teacher.model or model} | request.body)
             given = await asyncio.to_thread(teacher.ask, named)
+            limit = teacher.settings.max_answer_tokens
+            # The agent's own limit cuts in production too. Ours would only make the teacher easy to match.
+            if given.defect == AT_THE_LIMIT and (limit_of(request.body) or math.inf) > limit:
+                raise TeacherError(f"An answer was cut off at {limit:,} tokens. Raise teacher.max_answer_tokens.")
             return Answered(given.reply, usage=given.usage)
 
         return answer

@@ -50,7 +50,7 @@ def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
     if not slices or candidate is None:
         raise InputError(f"Version {version.number} has no slices left to replay beside version {rival}. {_FORCE}")
     with replay_grade(candidate.state.verifiers, lambda: teacher_for(workload)) as grade:
-        grading = Grading(grade)
+        grading = Grading(grade, exclusions=workload.exclusions())
         own = replay_contender(candidate, grading, slices, f"Replaying version {version.number}")
         if own is None:
             raise BrokenStateError(

@@ -65,7 +65,7 @@ class Plan:
             )
         settings = workload.settings
         self.verifiers = Verifiers.pin(settings.verify, workload.root, self.teacher, rules=settings.safety.rules)
-        self.imported, self.disabled = workload.imported.read(), workload.disabled.read()
+        self.imported, self.exclusions = workload.imported.read(), workload.exclusions()
         self._charged = 0.0
         found = Unfinished.find(workload)
         kept = found if found and found.key == self._key(found.manifest) else None
@@ -93,7 +93,7 @@ class Plan:
     @cached_property
     def grading(self) -> Grading:
         threads = max(CORES, self.workload.settings.teacher.max_calls) if self.verifiers.slow else 1
-        return Grading(self.verifiers.grade(self.teacher), threads)
+        return Grading(self.verifiers.grade(self.teacher), threads, exclusions=self.exclusions)
 
     @cached_property
     def tokenizer(self) -> "ChatTokenizer":
@@ -168,7 +168,7 @@ class Plan:
         pinned = [record.model_dump(mode="json") for record in (self.base, self.verifiers)]
         teacher = self.teacher and self.teacher.settings.model_dump(mode="json", include=_DECIDING_TEACHER)
         edits = file_digest(path) if (path := self.workload.root / EDITS_FILE).exists() else None
-        theirs = [self.imported.model_dump(mode="json"), sorted(self.disabled)]
+        theirs = [self.imported.model_dump(mode="json"), sorted(self.exclusions.disabled), self.exclusions.models]
         return digest([version("mera-ops"), manifest.id, settings, pinned, teacher, edits, theirs])
 
     def _new_snapshot(self, min_new_slices: int) -> Snapshot:

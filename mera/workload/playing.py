@@ -82,18 +82,16 @@ def _state(workload: Workload, version: str, stack: ExitStack) -> Callable[[Requ
     from mera.runtime.cascade import Cascade
     from mera.runtime.state import adapter_of, open_state
 
-    registry, disabled = workload.registry(), workload.disabled.read()
+    registry = workload.registry()
     found = registry.version(version)
     folder = workload.fetch(registry, found)
     state = open_state(folder)
-    cascade = Cascade(state, state.load_model(adapter_of(folder)))
+    cascade = workload.exclusions().around(Cascade(state, state.load_model(adapter_of(folder))))
     runner = stack.enter_context(asyncio.Runner())
 
     def ask(request: Request) -> Answered | None:
         attempt = runner.run(cascade(request))
-        if attempt.reply is None or attempt.experience in disabled:
-            return None
-        return Answered(attempt.reply, attempt.by, attempt.usage)
+        return None if attempt.reply is None else Answered(attempt.reply, attempt.by, attempt.usage)
 
     return ask
 

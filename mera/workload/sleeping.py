@@ -1,7 +1,7 @@
 """A cycle's sleep stage: an inducer edits the champion's library, from the train split alone."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from mera.core import progress
@@ -14,7 +14,8 @@ from mera.gate.episodes import repinned
 from mera.gate.looks import alpha_of
 from mera.gate.programs import ProgramEvidence, Slept, judge_programs
 from mera.gate.remembering import Remembering
-from mera.runtime.cascade import Answerer, Attempt, Cascade
+from mera.runtime.cascade import Answerer, Cascade
+from mera.runtime.exclusions import Exclusions
 from mera.runtime.state import open_state
 from mera.skills.guards import ToolGuard, learn_guards
 from mera.skills.programs.demonstrations import Demonstration
@@ -76,26 +77,20 @@ def with_programs(
 
     name, alpha = [look.number, [slice.id for slice in look.slices]], alpha_of(look.number, gate.budget)
     library, evidence = judge_programs(
-        slept, load_state, lambda: _as_served(champion, plan.disabled), plan.arena, name, alpha, gate
+        slept, load_state, lambda: _as_served(champion, plan.exclusions), plan.arena, name, alpha, gate
     )
     judged = state.model_copy(update={"skillbook": state.skillbook.model_copy(update={"library": library})})
     return judgement.model_copy(update={"state": judged}), evidence
 
 
-def _as_served(champion: Contender | None, disabled: Collection[str]) -> Answerer | None:
-    """The gateway gives the teacher the calls of a champion that can't be loaded, and of a disabled experience."""
+def _as_served(champion: Contender | None, exclusions: Exclusions) -> Answerer | None:
+    """The gateway gives the teacher the calls of a champion that can't be loaded."""
     if champion is None:
         return None
     try:
-        cascade = Cascade(champion.state, Remembering(champion.load()))
+        return exclusions.around(Cascade(champion.state, Remembering(champion.load())))
     except BrokenStateError:
         return None
-
-    async def answer(request: Request, /) -> Attempt:
-        attempt = await cascade(request)
-        return Attempt("skill", reason="disabled") if attempt.experience in disabled else attempt
-
-    return answer
 
 
 def _inducer(plan: Plan) -> Inducer:

@@ -150,6 +150,11 @@ def failing(below):
     return lambda text: DONE if text == "ok" or int(text.split()[0]) < below else ON
 
 
+def seldom(request):
+    first = request.conversation[0]["content"].split()[0]
+    return Reply("No.") if first.isdigit() and int(first) >= 20 else lamps.teacher(request)
+
+
 def raising(error):
     def fail(_):
         raise error
@@ -167,7 +172,8 @@ def raising(error):
         ({"script": failing(0), "prices": Prices(student_input=100)}, "rejected", "does not save 5%"),
         ({"script": raising(PromptTooLongError())}, "rejected", "completes 0.0% of episodes"),
         ({"script": raising(BrokenStateError("Corrupted."))}, "rejected", "Corrupted."),
-        ({"script": failing(0), "teacher": lambda _: Reply("No.")}, "insufficient_evidence", "completed no episode"),
+        ({"script": failing(0), "teacher": lambda _: Reply("No.")}, "insufficient_evidence", "completed only 0%"),
+        ({"script": failing(0), "teacher": seldom}, "insufficient_evidence", "The team completed only 20%"),
         ({"script": failing(0), "teacher": raising(TeacherError("Capped."))}, "insufficient_evidence", "Capped."),
     ],
 )

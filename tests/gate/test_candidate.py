@@ -2,9 +2,11 @@
 
 import re
 import zlib
+from dataclasses import replace
 
 import pytest
 
+from mera.core.chat import Request
 from mera.core.errors import InputError
 from mera.core.verdict import Verdict
 from mera.gate.candidate import Contender, calibrate, judge, replay_contender
@@ -17,6 +19,7 @@ from mera.gate.report import score
 from mera.models.student import StudentSettings, pin_student
 from mera.routing.calibrate import Routing
 from mera.routing.router import OperatingPoint
+from mera.runtime.exclusions import Exclusions
 from mera.runtime.state import hash_adapter
 from mera.verify.judge import UNREACHED
 from tests.helpers import TOOLS, ScriptedModel, Traces, order_log, record, request, skillbook, state_of
@@ -38,10 +41,10 @@ def student(text):
     return f"{'refund' if luck > 0.9 else 'find order'}\norder id: {order[0]}", -luck
 
 
-def run(data, candidate, champion=None):
-    routing = calibrate(candidate, data.splits["calibrate"], GateSettings()).routing
+def run(data, candidate, champion=None, grading=None):
+    routing = calibrate(candidate, data.splits["calibrate"], GateSettings(), grading=grading).routing
     look = Look(1, data.splits["gate"])
-    return judge(candidate, routing, champion, look, data.splits["report"], GateSettings(), Prices())
+    return judge(candidate, routing, champion, look, data.splits["report"], GateSettings(), Prices(), grading)
 
 
 def scripted(state, script):
@@ -56,6 +59,19 @@ def test_a_good_student_is_admitted_for_what_it_can_do_and_free_text_stays_with_
     assert scores.false_accept_rate < 0.02
     assert scores.ungradable_share == sum(not s.output.tool_calls for s in data.splits["report"]) / scores.slices > 0
     assert scores.teacher_reasons["routed to the teacher"] == round(scores.ungradable_share * scores.slices)
+
+
+def test_calls_for_a_model_that_the_student_may_not_stand_in_for_save_nothing(data):
+    def named(slice):
+        return replace(slice, request=Request(slice.request.body | {"model": "large"}))
+
+    data, state = replace(data, splits={k: list(map(named, v)) for k, v in data.splits.items()}), state_of(data)
+    listed, barred = (
+        run(data, scripted(state, student), grading=replace(Grading.of(state), exclusions=Exclusions([model])))
+        for model in ("large", "another")
+    )
+    assert (listed.decision.verdict, barred.decision.verdict != "admitted") == ("admitted", True)
+    assert {outcome.reason for outcome in barred.report_outcomes} == {"uses another model"}
 
 
 def test_the_champion_again_saves_nothing(data):

@@ -1,14 +1,18 @@
 """The gate on whole episodes, and with experiences in the cascade."""
 
+import asyncio
 import re
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from mera.core.chat import Reply
 from mera.core.errors import InputError, MeraError
+from mera.core.slices import Usage
 from mera.demo.traffic import generate
-from mera.episodes import Agent, Scenario, run, tool
+from mera.episodes import Agent, Answered, Scenario, run, tool
 from mera.episodes.settings import EpisodeSettings
 from mera.gate.candidate import Contender, calibrate, judge
 from mera.gate.cost import Prices
@@ -16,11 +20,14 @@ from mera.gate.decide import GateSettings
 from mera.gate.looks import Look
 from mera.gate.report import score
 from mera.gate.whole_tasks import require_episodes
-from mera.models.teacher import TeacherError
+from mera.models.teacher import Answer, TeacherError
+from mera.models.teacher_settings import TeacherSettings
+from mera.runtime.cascade import Attempt
+from mera.traces.dialects.answers import AT_THE_LIMIT
 from mera.verify.safety import SafetyRule, safety_check
 from mera.workload.arenas import arena_for
 from mera.workload.settings import Settings
-from tests.helpers import ScriptedModel, Traces, calls, experienced, state_of
+from tests.helpers import ScriptedModel, Traces, calls, experienced, request, state_of
 
 pytestmark = pytest.mark.slow
 LENGTH = 20
@@ -130,6 +137,35 @@ def test_a_teacher_that_stops_answering_gives_no_verdict_and_a_broken_environmen
     assert (decision.verdict, decision.reason[-25:]) == ("insufficient_evidence", "spending cap was reached.")
     with pytest.raises(MeraError, match="An episode broke off: AttributeError"):
         gate(data, student(), replace(arena(), scenario=replace(scenario(), environment=object)))
+
+
+@pytest.mark.parametrize(
+    ("own_limit", "is_played"), [({}, False), ({"max_tokens": 9}, False), ({"max_tokens": 8}, True)]
+)
+def test_an_answer_that_only_meras_limit_cut_off_is_not_played_as_the_teachers(own_limit, is_played):
+    cut = Answer(Reply("I will ent"), Usage(10, 8), AT_THE_LIMIT)
+    teacher = SimpleNamespace(settings=TeacherSettings(max_answer_tokens=8), ask=lambda request: cut)
+    settings = Settings(episodes=EpisodeSettings(environment="tests.gate.test_episodes:scenario"))
+    ask = arena_for(settings, teacher, Prices(), "large").teacher(Lock())
+    with nullcontext() if is_played else pytest.raises(TeacherError, match=r"Raise teacher\.max_answer_tokens"):
+        assert asyncio.run(ask(request("code 1", **own_limit))).reply == cut.reply
+
+
+def test_the_teacher_has_not_cached_the_turns_that_the_state_took():
+    def teacher_in(lock):
+        async def answer(request):
+            sent = 100 * (lock.entered + 1)
+            return Answered(calls("enter", code=lock.code), usage=Usage(sent, 0, cached_tokens=sent - 100))
+
+        return answer
+
+    async def state(request):
+        code = int(request.messages[-1]["content"].split()[1])
+        return Attempt("skill", calls("enter", code=code) if code % 100 not in (0, LENGTH - 1) else None)
+
+    caching = replace(arena(), teacher=teacher_in, prices=Prices(teacher_input=1e6, teacher_cached_input=0))
+    # Its last call brings all that it has not seen, so there is no saving.
+    assert [caching.play(who, [1], "")[0].dollars for who in (None, state)] == [100 * LENGTH] * 2
 
 
 def test_too_few_episodes_or_no_teacher_are_refused_before_training(monkeypatch):

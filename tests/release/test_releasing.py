@@ -1,14 +1,18 @@
+import asyncio
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 from aiohttp import web
 from mlflow import MlflowClient
 
 from benchmarks.running import free_port
-from mera.core.errors import InputError
+from mera.core.errors import BrokenStateError, InputError
+from mera.gateway.metrics import Metrics
+from mera.gateway.students import Students
 from mera.release.live import ConflictError
 from mera.release.registry import Registry
 from mera.release.settings import ReleaseSettings
@@ -45,6 +49,28 @@ def test_a_verdict_won_against_an_older_champion_is_replayed_first(workload):
             release("3")
     assert releases.promote("2").live.event.evidence["replayed_against"] == 1
     assert (live(workload), stages(workload)) == ((2, None, 1), ["previous", "champion", "candidate", "not_admitted"])
+
+
+def test_that_replay_counts_no_saving_on_calls_that_the_gateway_would_keep_back(workload, monkeypatch):
+    Releases(workload).promote("1")
+    monkeypatch.setenv("MERA_GATEWAY__STUDENT_MODELS", '["another"]')
+    with pytest.raises(InputError, match=r"it costs 1\.000 of the teacher against 1\.000"):
+        Releases(type(workload).open(workload.root)).promote("2")
+
+
+def test_only_the_previous_champion_stands_in_for_one_that_cannot_be_loaded(workload, monkeypatch):
+    async def load(self, released):
+        if released.version != 1:
+            raise BrokenStateError("Corrupted.")
+        return AsyncMock(released=released)
+
+    monkeypatch.setattr(Students, "_load", load)
+    students, serving = Students(workload, Metrics.unshared()), []
+    for version in "123":
+        Releases(workload).promote(version, "A drill", force=True)
+        asyncio.run(students.load_what_is_live())
+        serving.append(students.champion and students.champion.released.version)
+    assert serving == [1, 1, None]
 
 
 def test_rollback_takes_the_canary_then_the_champion_then_the_previous_one(workload):
