@@ -26,6 +26,7 @@ from mera.workload import solos
 from tests.chain import lamps
 from tests.helpers import ScriptedModel
 
+pytestmark = pytest.mark.slow
 ON, DONE = '<plan>On.</plan><tool>switch {"on":true}</tool>', "<answer>Done.</answer>"
 
 

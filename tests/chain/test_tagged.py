@@ -6,6 +6,7 @@ from mera.core.chat import MalformedError, ToolCall
 from mera.core.values import dumps
 from mera.traces.tagged import MAX_STEPS, Tagged, read_steps, write_steps
 
+pytestmark = pytest.mark.slow
 PIECES = ["<", "</", ">", "&", "amp;", "lt;", "&lt;", " ", "\n", "tool", "answer", "observation", "code", "think"]
 PIECES += ["</observation>", "<answer>", "</answer>", "<tool>", "</tool>", "<think>", "</think>", "&lt;tool>", "f {}"]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=12).map("".join)

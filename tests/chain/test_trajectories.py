@@ -21,6 +21,7 @@ from mera.verify.verifiers import Verifiers
 from mera.workload.trajectories import failed_calls, named_for_ingest, train_trajectories
 from tests.chain.lamps import NODES, SWITCH, TEAM, Lamp, hand, scripted, switch
 
+pytestmark = pytest.mark.slow
 DEFAULTS = ChainSettings()
 ON, OFF = (f'<tool>switch {{"on":{on}}}</tool><observation>ok</observation>' for on in ("true", "false"))
 

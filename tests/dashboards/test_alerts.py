@@ -2,12 +2,14 @@
 
 import subprocess
 
+import pytest
 import yaml
 
 from mera.gateway.metrics import Metrics
 from mera.runtime.cascade import TIMED_OUT, UNKNOWN
 from tests.helpers import ROOT, program
 
+pytestmark = pytest.mark.slow
 ALERTS = ROOT / "infra" / "prometheus" / "alerts.yml"
 ON, GROWING = "1x40", "0+100x40"
 HEALTHY = {

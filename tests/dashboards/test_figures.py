@@ -30,6 +30,8 @@ from mera.workload.tapes import read_tape
 from mera.workload.traffic import traffic_of
 from tests.helpers import Traces, calls, order_log, record, request
 
+pytestmark = pytest.mark.slow
+
 
 @given(st.lists(st.floats(-1e9, 1e9), min_size=1), st.sampled_from([0.005, 0.25, 1]))
 def test_an_axis_has_a_few_ticks_that_span_its_values(values, step):

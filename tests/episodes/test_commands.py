@@ -11,6 +11,7 @@ from mera.skills.store import Disabled
 from mera.storage.store import Store
 from tests.helpers import ScriptedModel, experienced, order_log, state_of, write_log
 
+pytestmark = pytest.mark.slow
 SHOP = "tests.episodes.shop:scenario"
 
 

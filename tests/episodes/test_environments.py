@@ -11,6 +11,8 @@ from mera.demo.scenarios import find_scenario
 from mera.episodes import Reply, ToolCall, fork, replay, run
 from tests.episodes.shop import calling
 
+pytestmark = pytest.mark.slow
+
 
 def play(seed, *first):
     """Those replies, and then the teacher's."""

@@ -11,6 +11,8 @@ from mera.workload.tapes import read_tape
 from tests.episodes.shop import CLERK, LEAD, Till, calling, saying, team_script
 from tests.helpers import skillbook
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_file_and_its_log_records_are_the_same_calls(traces, tmp_path):
     tape = run(LEAD, Till(), team_script(), seed=2, scenario="shop")

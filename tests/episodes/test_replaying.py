@@ -7,6 +7,8 @@ from mera.episodes import ReplayError, fork, replay, resume, run, tool
 from mera.workload.tapes import read_tape
 from tests.episodes.shop import CLERK, LEAD, Till, calling, erratic, saying, team_script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tape():

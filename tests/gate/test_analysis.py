@@ -25,6 +25,7 @@ from mera.runtime.cascade import Student
 from mera.verify.verifiers import Verifiers
 from tests.helpers import ScriptedModel, order_log, request, state_of
 
+pytestmark = pytest.mark.slow
 PRICES = Prices(teacher_input=10, teacher_output=10, student_input=1, student_output=1)
 USAGE = Usage(900, 100)
 """A cent at the teacher, and a tenth of that at the student."""

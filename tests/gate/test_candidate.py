@@ -24,6 +24,8 @@ from mera.runtime.state import hash_adapter
 from mera.verify.judge import UNREACHED
 from tests.helpers import TOOLS, ScriptedModel, Traces, order_log, record, request, skillbook, state_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
@@ -114,7 +116,6 @@ def test_an_answer_that_nothing_can_grade_is_never_counted_right(data):
     assert judged.decision.verdict == "rejected"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [("flipped bytes", "corrupted"), ("wrong names", "weights don't load"), ("noise", "No operating point saves")],

@@ -24,6 +24,7 @@ from tests.gate.test_episodes import LENGTH
 from tests.helpers import mera, mera_json, write_log
 from tests.programs.nursery import AGENT, play
 
+pytestmark = pytest.mark.slow
 SOURCE = '''
 def unlock(code: int):
     """Enter every code."""
@@ -98,7 +99,6 @@ def anything(request, reply):
     return True
 
 
-@pytest.mark.slow
 def test_a_library_is_kept_only_if_success_holds_and_cost_falls():
     library, evidence = judged(GOOD, BAD)
     assert (library, [test.verdict for test in evidence.tests]) == (GOOD, ["admitted", "rejected"])
@@ -110,7 +110,6 @@ def test_a_library_is_kept_only_if_success_holds_and_cost_falls():
     assert "100.0% succeed in 1.0 calls each" in programs_text(evidence)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("libraries", "count", "verdict", "reason"),
     [
@@ -179,7 +178,6 @@ def test_the_inducer_is_not_credited_with_what_the_inherited_library_saves():
     assert (library, evidence.break_even_episodes) == (GOOD, None)
 
 
-@pytest.mark.slow
 def test_a_cycle_induces_and_judges_a_library_that_an_agent_can_then_use(tiny, tmp_path):
     (tmp_path / "mera.toml").write_text(SETTINGS.format(model=tiny("llama")))
     log = write_log(tmp_path / "log.jsonl", [record for tape in play(range(160)) for record in tape.log_records()])

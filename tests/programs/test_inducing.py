@@ -22,6 +22,7 @@ from mera.verify.history import Done
 from tests.episodes.shop import calling, saying
 from tests.programs.nursery import AGENT, Nursery, demonstrations, play, scenario
 
+pytestmark = pytest.mark.slow
 TRAIN = demonstrations(play(range(120)))
 TRIM = 'def trim(plant: str):\n    """Prune it."""\n    prune(bed=locate(plant=plant)["place"]["bed"], style="light")\n'
 

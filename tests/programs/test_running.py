@@ -14,6 +14,7 @@ from mera.verify.plugins import pin_plugin
 from mera.verify.sandbox import SandboxError
 from tests.episodes.shop import CLERK, LEAD, Till, calling, saying
 
+pytestmark = pytest.mark.slow
 SOURCE = '''
 def add_up(total: int, step: int = 1):
     """Add so much, in steps."""

@@ -14,6 +14,7 @@ from mera.routing.embedder import Embedder
 from mera.routing.router import Router, features
 from tests.helpers import request
 
+pytestmark = pytest.mark.slow
 PINNED = BaseModelRef(name="scripted", revision="0")
 
 

@@ -20,6 +20,7 @@ from mera.traces.splits import split_of
 from mera.verify.history import History
 from tests.helpers import ScriptedModel, Traces, calls, experienced, mined, record, state_of, tool
 
+pytestmark = pytest.mark.slow
 TOOLS = [
     tool("find_user", ["email"], email="string"),
     tool("list_orders", ["user"], user="string"),

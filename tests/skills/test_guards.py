@@ -13,6 +13,8 @@ from mera.runtime.cascade import Student
 from tests.helpers import ScriptedModel, Traces, calls, experienced, state_of
 from tests.skills.test_experiences import talk
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):

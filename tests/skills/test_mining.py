@@ -3,6 +3,8 @@ import pytest
 from mera.demo.traffic import generate
 from tests.helpers import TOOLS, calls, order_log, record, request, skillbook
 
+pytestmark = pytest.mark.slow
+
 
 def only_skill(traces, log, **settings):
     traces.add(log)

@@ -21,6 +21,7 @@ from mera.workload.settings import Settings
 from tests.helpers import order_log, request, write_log
 from tests.teaching.rig import DOLLARS_PER_ANSWER, bodies, completion, failure, hang, html, in_turn, teacher_at
 
+pytestmark = pytest.mark.slow
 HELLO = request("Hello")
 
 

@@ -3,6 +3,7 @@ import pytest
 from mera.traces.dataset import commonest_teacher, load_dataset
 from tests.helpers import order_log
 
+pytestmark = pytest.mark.slow
 LIMITS = dict.fromkeys(("train", "calibrate", "gate", "report"), 1000)
 
 

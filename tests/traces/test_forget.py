@@ -1,5 +1,7 @@
 from datetime import UTC, datetime
 
+import pytest
+
 from mera.traces.expiry import expired
 from mera.traces.forget import Selection, forget
 from mera.traces.sql import query
@@ -7,6 +9,7 @@ from mera.traces.times import time_range
 from tests.helpers import order_log, record, request
 from tests.traces.test_privacy import everything_stored
 
+pytestmark = pytest.mark.slow
 PRIVATE = [
     record(
         request("I am Zebedee"), "Hello", timestamp=1000, session_id="z", feedback={"score": 0, "comment": "Zebedee"}

@@ -18,6 +18,7 @@ from mera.traces.privacy.redaction import PrivacySettings
 from mera.traces.sql import query
 from tests.helpers import TOOLS, Traces, mera_json, order_log, record, request, tool, write_log
 
+pytestmark = pytest.mark.slow
 LOG = [*order_log(3), record(request("Grüße, 世界 😀"), "ok")]
 LINES = "".join(json.dumps(r, ensure_ascii=False) + "\n" for r in LOG)
 
@@ -35,7 +36,6 @@ def test_the_same_words_on_another_occasion_are_another_call(traces):
     assert traces.add([*same, record(request("bye"), "ok", id="a")]).slices == 5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [
@@ -154,7 +154,6 @@ def test_folders_and_globs_are_expanded_and_a_missing_path_stores_nothing(traces
     assert traces.add_file(traces.folder / "in").slices == 3
 
 
-@pytest.mark.slow
 def test_s3_prefixes_are_read(traces, s3):
     s3.create_bucket(Bucket="traffic")
     s3.put_object(Bucket="traffic", Key="may/1.jsonl.gz", Body=gzip.compress(LINES.encode()))
@@ -226,7 +225,6 @@ def test_a_named_format_is_the_only_one_tried(traces):
         traces.add_file(path, format="xml")
 
 
-@pytest.mark.slow
 def test_many_small_ingests_are_compacted_and_a_pinned_snapshot_still_reads(traces):
     traces.add(order_log(1))
     traces.lake.pin(pinned := traces.lake.head())
@@ -248,7 +246,6 @@ def test_files_from_before_a_column_was_added_still_read(traces):
     assert (traces.add(order_log(5)).duplicates, traces.sql("SELECT count(*) FROM slices")) == (3, [(5,)])
 
 
-@pytest.mark.slow
 def test_workers_store_what_one_process_does(tmp_path, monkeypatch):
     log = [*order_log(2000), *(record(request(f"I am user{n}@shop.com"), "ok") for n in range(50)), *order_log(100)]
     lines = [json.dumps(r) for r in log]
@@ -273,7 +270,6 @@ def test_workers_store_what_one_process_does(tmp_path, monkeypatch):
     assert (stored[0][0].slices, stored[0][0].quarantined) == (2051, 3)
 
 
-@pytest.mark.slow
 def test_an_ingest_that_is_killed_and_rerun_loses_and_doubles_nothing(tmp_path):
     mera_json("init", tmp_path)
     path = write_log(tmp_path / "log.jsonl", order_log(30_000))

@@ -5,6 +5,7 @@ import pytest
 from mera.traces.signatures import Matcher
 from tests.helpers import TOOLS, order_log, record, request, tool
 
+pytestmark = pytest.mark.slow
 FIRST = ["Ada", "Bo", "Chen", "Dara", "Eli", "Mary Jane", "Zoë"]
 LAST = ["Ito", "van Dyk", "O'Neil", "Silva", "Okafor-Ray"]
 

@@ -8,6 +8,7 @@ from mera.demo.traffic import generate
 from mera.traces.splits import split_of
 from tests.helpers import TOOLS, calls, order_log, record, request
 
+pytestmark = pytest.mark.slow
 TAPES = "SELECT count(*) FROM slices GROUP BY tape_id ORDER BY 1"
 
 
