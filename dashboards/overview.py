@@ -7,7 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import httpx
 
-from mera.dashboards.rendering import counted, relative
+from mera.core.words import counted
+from mera.dashboards.rendering import relative
 from mera.dashboards.visit import Page, Visit
 from mera.release.registry import Version
 from mera.traces.journal import segments

@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from mera.core.words import counted
 from mera.dashboards import charts
 from mera.workload.folder import Workload
 
@@ -39,10 +40,6 @@ def dollars(amount: float) -> str:
     """With two significant digits at the least."""
     digits = 2 if abs(amount) >= 0.1 or not amount else min(6, 1 - math.floor(math.log10(abs(amount))))
     return _signed(f"{'-' * (amount < 0)}${abs(amount):,.{digits}f}")
-
-
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'s' * (round(count) != 1)}"
 
 
 def moment(time: datetime | None) -> str:

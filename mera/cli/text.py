@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mera.core.values import Json
+from mera.core.words import counted
 
 if TYPE_CHECKING:
     from mera.workload.forgetting import Forgetting
@@ -44,8 +45,9 @@ def inspection_text(found: "Inspection") -> str:
 
 def forgetting_text(result: "Forgetting") -> str:
     lines = [
-        f"{'Would remove' if result.dry_run else 'Removed'} {result.slices:,} slices of {result.tapes:,} tapes, "
-        f"{result.quarantined:,} quarantined records and {result.feedback:,} pieces of feedback."
+        f"{'Would remove' if result.dry_run else 'Removed'} {counted(result.slices, 'slice')} of "
+        f"{counted(result.tapes, 'tape')}, {counted(result.quarantined, 'quarantined record')} and "
+        f"{counted(result.feedback, 'piece')} of feedback."
     ]
     for state in result.states:
         name = f"Version {state.version}" if state.version else f"The unregistered state {state.content_hash[:12]}"

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from mera.core.values import dumps
+from mera.core.words import counted
 from mera.traces.calls import Call, Feedback, Item, Rejected
 from mera.traces.formats.reader import MISSHAPEN, reason_for
 from mera.traces.lake import Lake
@@ -38,8 +39,9 @@ class Ingested:
 
     @property
     def summary(self) -> str:
-        counts = f"{self.slices:,} new slices in {self.tapes:,} tapes, {self.duplicates:,} duplicates"
-        feedback = f", {self.feedback:,} pieces of feedback" if self.feedback else ""
+        counts = f"{counted(self.slices, 'new slice')} in {counted(self.tapes, 'tape')}"
+        counts += f", {counted(self.duplicates, 'duplicate')}"
+        feedback = f", {counted(self.feedback, 'piece')} of feedback" if self.feedback else ""
         lines = [f"{counts}, {self.quarantined:,} quarantined{feedback}."]
         if not (self.slices or self.duplicates or self.quarantined or self.feedback):
             lines.append("The input holds no model call. For spans, check that your tracer records model calls.")
