@@ -50,7 +50,7 @@ def _write_page(session: Session, version: int, page: str, path: Path) -> None:
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
     """Score a version on traces, without storing them."""
-    from mera.gate.replay import replay as replay_slices
+    from mera.gate.replay import Grading
     from mera.gate.report import score
     from mera.runtime.cascade import Cascade
     from mera.runtime.state import adapter_of, open_state
@@ -67,10 +67,11 @@ def replay(session: Session, version: str, paths: tuple[str, ...]) -> None:
         if not slices:
             raise InputError(f"There are no calls to replay in {', '.join(paths)}. {skipped}".strip())
         in_train = count_in_train(workload.lake.head(), slices)
-        cascade = workload.exclusions().around(Cascade(state, state.load_model(adapter_of(folder))))
+        cascade = Cascade(state, state.load_model(adapter_of(folder)))
         prices = workload.priced(mode(str(slice.request.body.get("model")) for slice in slices)).prices
         with replay_grade(state.verifiers, lambda: teacher_for(workload)) as grade:
-            scores = score(replay_slices(cascade, grade, slices, "Replaying"), prices)
+            grading = Grading(grade, exclusions=workload.exclusions())
+            scores = score(grading.replay(cascade, slices, "Replaying"), prices)
     text = f"Version {found.number} on {scores.slices:,} calls:\n{scores_text(scores)}\n{skipped}".strip()
     if in_train:
         text += f"\n{in_train:,} of these calls are in the train split, so the figures flatter the student."

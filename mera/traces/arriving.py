@@ -42,7 +42,7 @@ class Arriving:
         for id, export in split_by_trace(record["request"]).items():
             trace = self._traces[id]
             trace.records.append(part := record | {"request": export})
-            trace.has_root |= any("parent" in span and not span["parent"] for span in spans_in(export))
+            trace.has_root = trace.has_root or any("parent" in s and not s["parent"] for s in spans_in(export))
             trace.is_open |= is_open
             if not is_open:
                 trace.lines.append(orjson.dumps(part, option=orjson.OPT_APPEND_NEWLINE))

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from mera.core.chat import Request
 from mera.core.errors import InputError
 from mera.core.verdict import Verdict
 from mera.gate.candidate import Contender, calibrate, judge, replay_contender
@@ -64,13 +63,10 @@ def test_a_good_student_is_admitted_for_what_it_can_do_and_free_text_stays_with_
 
 
 def test_calls_for_a_model_that_the_student_may_not_stand_in_for_save_nothing(data):
-    def named(slice):
-        return replace(slice, request=Request(slice.request.body | {"model": "large"}))
-
-    data, state = replace(data, splits={k: list(map(named, v)) for k, v in data.splits.items()}), state_of(data)
+    state = state_of(data)
     listed, barred = (
         run(data, scripted(state, student), grading=replace(Grading.of(state), exclusions=Exclusions([model])))
-        for model in ("large", "another")
+        for model in ("big", "another")
     )
     assert (listed.decision.verdict, barred.decision.verdict != "admitted") == ("admitted", True)
     assert {outcome.reason for outcome in barred.report_outcomes} == {"uses another model"}

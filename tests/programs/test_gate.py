@@ -70,16 +70,15 @@ def scenario():
 def failing():
     """Its teacher opens one lock in four."""
     able = scenario()
-    return replace(
-        able,
-        teacher=lambda lock: (
-            lambda request: able.teacher(lock)(request) if lock.code // 100 % 4 == 0 else calling("enter", code=0)
-        ),
-    )
+
+    def teacher(lock):
+        return lambda request: able.teacher(lock)(request) if lock.code // 100 % 4 == 0 else calling("enter", code=0)
+
+    return replace(able, teacher=teacher)
 
 
-def judged(*libraries, state=None, champion=None, agents=None, inherited=(), count=12, drop=0.3, teacher="scenario"):
-    name = f"tests.programs.test_gate:{teacher}"
+def judged(*libraries, state=None, champion=None, agents=None, inherited=(), count=12, drop=0.3, world="scenario"):
+    name = f"tests.programs.test_gate:{world}"
     episodes = EpisodeSettings(environment=name, count=count, report_count=2, max_success_drop=drop)
     arena = arena_for(Settings(episodes=episodes), None, Prices(), None)
     arena = replace(arena, scenario=replace(arena.scenario, agent=replace(arena.scenario.agent, library=agents)))
@@ -124,7 +123,7 @@ def test_a_library_that_proves_nothing_is_left_out(libraries, count, verdict, re
 
 
 def test_a_teacher_that_mostly_fails_is_no_standard_for_a_library():
-    library, evidence = judged(GOOD, teacher="failing")
+    library, evidence = judged(GOOD, world="failing")
     assert (library, evidence.verdict) == (None, "insufficient_evidence")
     assert "The teacher completed only 25% of episodes" in evidence.reason
 
