@@ -13,6 +13,7 @@ from unittest import mock
 import ray
 
 from mera.core import progress
+from mera.core.cores import CORES
 from mera.core.errors import MeraError, brief
 from mera.core.private import restrict
 from mera.workload.settings import ServiceSettings
@@ -94,6 +95,7 @@ def _start_local(logs: Path, scratch: Path) -> None:
     with without_api_server():
         ray.init(
             address="local",
+            num_cpus=CORES,
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=_OBJECT_STORE_BYTES,

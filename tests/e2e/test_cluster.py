@@ -73,3 +73,11 @@ def test_a_trial_asks_for_what_one_node_has(cluster, nodes, wanted):
 )
 def test_workers_share_what_there_is(cluster, nodes, wanted, given):
     assert cluster.worker_resources(nodes, wanted) == given
+
+
+def test_the_local_ray_gets_only_the_cores_that_may_be_used(cluster, monkeypatch, tmp_path):
+    given = {}
+    monkeypatch.setattr(cluster, "CORES", 3)
+    monkeypatch.setattr(cluster.ray, "init", lambda **options: given.update(options))
+    with cluster.ray_cluster(None, tmp_path / "logs"):
+        assert given["num_cpus"] == 3
