@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mera.tiers.encoder.bert import save_model
 from mera.tiers.encoder.fields import FIRST_VALUE
 from mera.tiers.encoder.normalising import MAX_MEANINGS
 from mera.tiers.encoder.shapes import Form
@@ -232,7 +233,6 @@ class Tagger(nn.Module):
 def _export(
     model: nn.Module, inputs: Mapping[str, Tensor], outputs: list[str], axes: Any, path: Path, width: int = 0
 ) -> None:
-    """The weights go into a file of their own, which ONNX Runtime maps instead of reading."""
     graph: Any = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # The newer exporter takes five times as long.
         torch.onnx.export(
@@ -248,4 +248,4 @@ def _export(
     loaded = onnx.load_from_string(graph.getvalue())
     if width:
         loaded.graph.output[0].type.tensor_type.shape.dim[-1].dim_value = width
-    onnx.save(loaded, path, save_as_external_data=True, location=f"{path.stem}.weights")
+    save_model(loaded, path)

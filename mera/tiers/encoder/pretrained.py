@@ -1,4 +1,4 @@
-"""Which pretrained encoder a log gets, and its export, which a machine makes once."""
+"""Which pretrained encoder a log gets, and its export, which a workload makes once."""
 
 import re
 import shutil
@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from mera.core.private import make_folders
 from mera.core.values import digest, file_digest
 from mera.models.pinning import BaseModelRef, pin_model
+from mera.tiers.encoder.bert import export_bert
 from mera.tiers.encoder.kind import EncoderSettings
 from mera.tiers.encoder.vectors import TOKENIZER_FILE, frame_of, open_tokenizer
 
@@ -18,7 +19,7 @@ ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 FROZEN = "frozen.onnx"
 _EXPORT = 1
-"""Raise it when `Backbone` computes something else."""
+"""Raise it when `Backbone`, and so `export_bert`, computes something else."""
 _FOREIGN_SHARE = 0.15
 _WORDS = re.compile(r"[^\W\d_]+")
 
@@ -47,14 +48,15 @@ def exported(base: BaseModelRef, cache: Path) -> Path:
         if folder.name == f"{name}-{_hash(folder)}":
             return folder
         shutil.rmtree(folder)
-    from mera.tiers.encoder.network import Backbone
-
     make_folders(cache)
     with tempfile.TemporaryDirectory(dir=cache, prefix=".") as scratch:
         (folder := Path(scratch, name)).mkdir(0o700)
-        shutil.copyfile(base.folder() / TOKENIZER_FILE, folder / TOKENIZER_FILE)
+        shutil.copyfile((source := base.folder()) / TOKENIZER_FILE, folder / TOKENIZER_FILE)
         frame_of(open_tokenizer(folder))
-        Backbone(base.folder()).export(folder / FROZEN)
+        if not export_bert(source, folder / FROZEN):
+            from mera.tiers.encoder.network import Backbone  # It imports torch.
+
+            Backbone(source).export(folder / FROZEN)
         return folder.rename(cache / f"{name}-{_hash(folder)}")
 
 

@@ -3,14 +3,19 @@
 import asyncio
 import json
 import random
+import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from mera.core import progress
 from mera.core.chat import Reply, Request
@@ -164,15 +169,27 @@ def test_a_second_fit_embeds_only_what_is_new_and_a_damaged_cache_is_replaced(ki
         assert db.execute("SELECT count(*) FROM vectors").fetchone()[0] > 100
 
 
-def test_the_export_gives_torchs_vectors_for_every_token_of_a_long_text(kind, tiny):
-    base = pretrained.pin_encoder(kind.settings, kind.root, [])
-    folder = pretrained.exported(base, kind.cache)
+@pytest.mark.parametrize(
+    ("config", "dtype", "is_traced"),
+    [({}, torch.float32, False), ({}, torch.float16, False), ({"hidden_act": "relu"}, torch.float32, True)],
+)
+def test_the_export_gives_torchs_vectors_for_every_token_of_a_long_text(tiny, tmp_path, config, dtype, is_traced):
+    source = shutil.copytree(tiny("bert"), tmp_path / "model")
+    model = transformers.BertModel.from_pretrained(source, **config)
+    torch.manual_seed(0)
+    for weight in model.parameters():  # A new model's biases and norms would hide a mistake in them.
+        weight.data += torch.randn_like(weight) / 20
+    model.to(dtype).save_pretrained(source)
+    base = pretrained.pin_encoder(EncoderSettings(model=str(source)), tmp_path, [])
+    with mock.patch.object(Backbone, "export", autospec=True, side_effect=Backbone.export) as traced:
+        folder = pretrained.exported(base, tmp_path / "cache")
+    assert traced.called == is_traced
     tokenizer = open_tokenizer(folder)
     assert 3 not in tokenizer.encode("[SEP]", add_special_tokens=False).ids
     text = tuple(random.Random(0).choices(range(4, 100), k=2 * WINDOW))
     rows = TextEncoder(folder / pretrained.FROZEN, tokenizer, "").encode([text], by_token=True)[text]
     with torch.no_grad():
-        states = Backbone(tiny("bert")).eval()(torch.tensor([[2, *text[:WINDOW], 3], [2, *text[WINDOW:], 3]]))
+        states = Backbone(source).eval()(torch.tensor([[2, *text[:WINDOW], 3], [2, *text[WINDOW:], 3]]))
     assert np.allclose(rows, torch.cat([states[:, :1].mean(0), *states[:, 1:-1]]), atol=5e-3)
 
 
@@ -209,3 +226,12 @@ def test_a_log_with_no_shape_that_it_can_build_gives_no_tier(kind, tmp_path):
 def test_a_head_that_learned_single_messages_declines_a_conversation(both):
     asked = record(request("do nothing", "Yes?", "invoice invoice 5 invoice", system="Name the team."), "billing")
     assert both.ask(asked) == [Declined("input of another shape")]
+
+
+def test_a_plain_bert_is_exported_without_torch(tiny, tmp_path):
+    code = (
+        "import sys, pathlib; from mera.tiers.encoder import fitting; root = pathlib.Path.cwd()\n"
+        "fitting.exported(fitting.pin_encoder(fitting.EncoderSettings(model=sys.argv[1]), root, []), root)\n"
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, tiny("bert")], cwd=tmp_path, check=True)
