@@ -1,12 +1,15 @@
 """Run one cycle from this process."""
 
 from collections.abc import Sequence
+from importlib import import_module
 
 from mera.core import progress
 from mera.cycle.inputs import Plan
 from mera.cycle.recording import recorded
 from mera.flows.services import Services, set_environment
+from mera.release.versions import open_registry
 from mera.report.schema import Report
+from mera.tiers.protocol import ENCODER
 from mera.workload.folder import Workload
 
 
@@ -25,7 +28,7 @@ def _run_flow(workload: Workload, paths: Sequence[str], cycles: int | None, *, q
 
         return adaptation_cycle.fn(*arguments)
 
-    # The flow checks these too, but only after the half minute that its services take to start.
+    # The flow checks these too, but only once its services have started.
     if paths:
         workload.sources(paths)
     elif not workload.settings.verify.judge_examples:  # Measuring a judge here would give it a second budget.
@@ -35,6 +38,15 @@ def _run_flow(workload: Workload, paths: Sequence[str], cycles: int | None, *, q
     services.start(scheduler=False)
     from mera.flows.cycle import adaptation_cycle
 
+    _warm_up(workload)
     services.wait()
     progress.report("Starting Prefect", 1)
     return adaptation_cycle(*arguments)
+
+
+def _warm_up(workload: Workload) -> None:
+    """What the flow will need, while Prefect's server makes its database on another core."""
+    if not workload.settings.services.mlflow_uri:
+        open_registry(workload)
+    if ENCODER in workload.tiers:
+        import_module("mera.tiers.encoder.fitting")

@@ -12,6 +12,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mera.core import peers
+from mera.core.processes import collect_garbage_rarely
 
 _STOP_SECONDS = 5
 
@@ -50,4 +51,5 @@ def main(descriptor: int, *, scheduler: bool) -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     main(int(sys.argv[1]), scheduler="--scheduler" in sys.argv)

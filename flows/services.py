@@ -62,11 +62,13 @@ class Services:
             arguments = [str(listener.fileno()), *(["--scheduler"] if scheduler else [])]
             # The API decides what the runner executes, so no web page may call it.
             closed = {"PREFECT_UI_ENABLED": "0", "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self.api_url}
+            # A cycle uses no block, so their types need not be stored.
+            spared = {} if scheduler else {"PREFECT_API_BLOCKS_REGISTER_ON_START": "0"}
             self._server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "mera.flows.server", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=sys.stderr.fileno(),
-                env=os.environ | closed | self._login,
+                env=os.environ | closed | spared | self._login,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # It outlasts a Ctrl-C, to record how the runs ended.
             )

@@ -14,6 +14,7 @@ from mera.cli.terminal import silence_exit
 from mera.cli.text import printable
 from mera.core.cores import size_thread_pools
 from mera.core.errors import MeraError, explained
+from mera.core.processes import collect_garbage_rarely
 from mera.core.telemetry import turn_off_telemetry
 
 _COMMANDS = [
@@ -98,6 +99,7 @@ def _log_traceback(session: Session) -> str:
 def main() -> None:
     # As an interrupt, SIGTERM unwinds the stack and so stops the Ray and the Prefect server that we started.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    collect_garbage_rarely()
     session = Session()
     code = run(sys.argv[1:], session)
     if session.log:

@@ -1,6 +1,8 @@
 """What mera's processes ask of the system."""
 
+import atexit
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -11,6 +13,13 @@ from mera.core.cores import CORES
 
 TURNS = threading.BoundedSemaphore(CORES)
 """One verifier's process to a core, so that waiting for a core is not read as running out of time."""
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+def collect_garbage_rarely() -> None:
+    """At Python's own pace, walking what the big libraries have imported takes a fifth of a short command's time."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Python would walk it all several more times as it exits.
 
 
 def end_with_parent() -> None:
