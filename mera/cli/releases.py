@@ -1,6 +1,6 @@
 """Commands that show and change what is served."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 import click
@@ -11,14 +11,16 @@ from mera.core.errors import MeraError
 from mera.core.values import Json, counted
 
 if TYPE_CHECKING:
-    from mera.lake.manifest import Snapshot
     from mera.release.controller import Outcome
     from mera.release.live import LiveRecord
     from mera.release.prompt_edits import EditStatus
+    from mera.release.status import Outcomes
     from mera.workload.folder import Workload
 
 _DIFF_LINES = 30
 _HEADINGS = {"page": "ACT NOW", "ticket": "WARNING", "note": "note"}
+_WARNING_KINDS = ("failing", "serving less", "unreadable")
+"""The alarms that `warnings` repeats in `--json`."""
 _force = click.option("--force", is_flag=True, help="Release a version that was not admitted, or was rolled back.")
 _reason = click.option("--reason", default="", help="Why, for the history. Needed with --force.")
 
@@ -39,14 +41,17 @@ def status(session: Session) -> None:
 
     give_up_on_mlflow_soon()
     with session.workload() as workload:
-        warnings, latest = list(Releases(workload).catch_up()), None
-        if has_mlflow := workload.has_registry and not any(text.startswith("MLflow") for text in warnings):
+        troubles, latest = Releases(workload).catch_up(), None
+        if has_mlflow := workload.has_registry and not any(text.startswith("MLflow") for text in troubles):
             latest = open_registry(workload).latest()
         live, snapshot = LiveRecord(workload.store).read(), with_new_prompts(workload, workload.snapshot("never"))
         with sharing():
-            health, saved = health_of(workload, snapshot, live, latest, warnings), savings_of(workload, snapshot)
+            health, saved = health_of(workload, snapshot, live, latest, troubles), savings_of(workload, snapshot)
             reasons = teacher_reasons(snapshot)
-        others = {one.artifact: _companion(workload, snapshot, one, has_mlflow) for one in used_records(workload)[1:]}
+        others = {
+            one.artifact: _companion(workload, one, health.outcomes.get(one.artifact), has_mlflow)
+            for one in used_records(workload)[1:]
+        }
     standing = health.standing or Standing({}, None, [], [])
     name, uri = workload.settings.workload.name, workload.mlflow_uri
     lines = {alias: f"version {number}" if number else "none" for alias, number in live.aliases.items()}
@@ -63,34 +68,28 @@ def status(session: Session) -> None:
         lines["coverage"] += "".join(f", {part:.0%} by {tier}" for tier, part in covered.tiers.items())
     if saved.served > saved.unpriced:
         lines["saved"] = f"about {saved.net:,.2f} dollars on {saved.calls:,} calls, net of training"
-    warnings += standing.warnings
-    warnings += [
-        f"{one.text} {one.action}".strip()
-        for one in health.alarms
-        if one.kind in ("failing", "unreadable") and one.text not in warnings
-    ]
+    alarms, caveats = [(one, f"{one.text} {one.action}".strip()) for one in health.alarms], []
     if saved.unpriced or saved.unpriced_audits:
         left_out = f"{counted(saved.unpriced, 'call')} and {counted(saved.unpriced_audits, 'audit')}"
-        warnings.append(f"The saving leaves out {left_out} whose price is unknown. See [prices] in docs/settings.md.")
+        caveats.append(f"The saving leaves out {left_out} whose price is unknown. See [prices] in docs/settings.md.")
     if saved.unread:
-        warnings.append(f"{saved.unread:,} reports can't be read, so the saving leaves their versions out.")
+        caveats.append(f"{saved.unread:,} reports can't be read, so the saving leaves their versions out.")
     lines["newest"] = f"version {latest.number}, {latest.verdict}" if latest else "none known"
-    for artifact, (_, line, doubts) in others.items():
-        lines[artifact] = line
-        warnings += doubts
+    lines |= {artifact: line for artifact, (_, line) in others.items()}
+    warnings = [*(text for one, text in alarms if one.kind in _WARNING_KINDS), *caveats]
     lines["MLflow"] = f"model {name} at {uri}"
     value: Json = {**live.aliases, "newest": latest and latest.number, "model_name": name, "mlflow_uri": uri}
     value |= {"canary_share": live.canary and live.canary.share, "evidence": evidence, "warnings": warnings}
-    value |= {artifact: shown for artifact, (shown, _, _) in others.items()}
+    value |= {artifact: shown for artifact, (shown, _) in others.items()}
     value |= {"teacher_reasons": list(map(asdict, reasons)), "edits": list(map(asdict, standing.edits))}
     gateways = [beat.model_dump(mode="json") | {"is_running": beat.is_running} for beat in health.gateways]
     value |= {"health": health.status, "alarms": list(map(asdict, health.alarms)), "gateways": gateways}
-    rows = [(_HEADINGS[one.severity], f"{one.text} {one.action}".strip()) for one in health.alarms]
+    rows = [(_HEADINGS[one.severity], text) for one, text in alarms]
     rows += [("health", "ok")] * (health.status == "ok")
     rows += [("gateway", f"{beat.url} on {beat.host}") for beat in health.gateways if beat.is_running]
     rows += [*lines.items(), *(("teacher", f"{one.share:.0%} {one.reason}. {one.fix}") for one in reasons)]
     rows += [row for edit in standing.edits for row in _edit_rows(edit)]
-    rows += [("WARNING", text) for text in warnings if not any(text in shown for _, shown in rows)]
+    rows += [("WARNING", text) for text in caveats]
     value |= {"coverage": covered and asdict(covered), "savings": asdict(saved) | {"net": saved.net}}
     session.show(value, "\n".join(f"{a:<9} {b}" for a, b in rows))
 
@@ -104,21 +103,16 @@ def _edit_rows(edit: "EditStatus") -> list[tuple[str, str]]:
 
 
 def _companion(
-    workload: "Workload", snapshot: "Snapshot", record: "LiveRecord", has_mlflow: bool
-) -> tuple[Json | None, str, list[str]]:
-    """The library's or the solo's part of the status: its value, its line, and any warnings."""
-    from mera.release.status import outcomes_of
+    workload: "Workload", record: "LiveRecord", outcomes: "Outcomes | None", has_mlflow: bool
+) -> tuple[Json | None, str]:
+    """The library's or the solo's part of the status: its value and its line."""
     from mera.release.versions import model_name, open_registry
 
-    artifact, warnings, outcomes = record.artifact, [], None
+    artifact = record.artifact
     try:
         live = record.read()
-    except MeraError as error:
-        return None, "unknown, so none is in service", [str(error)]
-    try:
-        outcomes = outcomes_of(workload, snapshot, artifact, live)
-    except MeraError as error:
-        warnings.append(str(error))
+    except MeraError:  # An alarm gives the cause.
+        return None, "unknown, so none is in service"
     newest = open_registry(workload, artifact).latest() if has_mlflow else None
     line = f"version {live.champion.version} is the champion" if live.champion else "no champion"
     line += ", since the kill switch was used" * live.halted
@@ -127,7 +121,7 @@ def _companion(
     line += f". The newest is version {newest.number}, {newest.verdict}" if newest else ""
     value: Json = {"champion": live.aliases["champion"], "previous": live.aliases["previous"], "halted": live.halted}
     value |= {"newest": newest and newest.number, "model_name": model_name(workload, artifact)}
-    return value | {"outcomes": outcomes and asdict(outcomes)}, line, warnings
+    return value | {"outcomes": outcomes and asdict(outcomes)}, line
 
 
 @command
@@ -187,10 +181,14 @@ def rollback(session: Session, reason: str, to_teacher: bool, version: int | Non
     if to_teacher and version is not None:
         raise click.UsageError("--to-teacher takes back every version, so it can't name one.")
     give_up_on_mlflow_soon()
-    outcome = Releases(Workload.open_in_emergency(session.folder), artifact=artifact).rollback(
-        reason, to_teacher=to_teacher, version=version
-    )
-    _show(session, outcome, changed=outcome.changed, text=outcome.text)
+    releases = Releases(Workload.open_in_emergency(session.folder), artifact=artifact)
+    outcome = releases.rollback(reason, to_teacher=to_teacher, version=version, catches_up=False)
+    if session.json:
+        _show(session, releases.caught_up(outcome), changed=outcome.changed, text=outcome.text)
+    else:  # MLflow takes seconds to import and may hang, so the person on call hears first.
+        _show(session, outcome)
+        for warning in releases.caught_up(replace(outcome, warnings=())).warnings:
+            session.show(None, warning)
     if not outcome.is_everywhere:
         raise click.exceptions.Exit(1)
 
@@ -200,12 +198,13 @@ def rollback(session: Session, reason: str, to_teacher: bool, version: int | Non
 def history(session: Session, artifact: Artifact) -> None:
     """Show every change to what is served, and every action in the dashboard: who, when, why, and on what evidence."""
     from mera.release.activity import whole_history
-    from mera.release.history import gaps
+    from mera.release.history import Event, gaps
     from mera.release.live import LiveRecord
     from mera.workload.folder import Workload
 
     store = Workload.open(session.folder).store
-    changes, events = (record := LiveRecord.of(store, artifact)).history(), whole_history(store, record)
+    events = whole_history(store, LiveRecord.of(store, artifact))
+    changes = [event for event in events if isinstance(event, Event)]
     if lost := gaps(changes, changes[-1].revision if changes else 0):
         click.echo(f"history.jsonl was damaged, and lacks {len(lost):,} of the changes.", err=True)
     lines = [f"{e.time:%Y-%m-%d %H:%M:%S} UTC  {e.text}\n    {e.who}: {' '.join(e.reason.split())}" for e in events]

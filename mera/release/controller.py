@@ -142,7 +142,11 @@ class Releases:
         if to_teacher and self._artifact != "cascade":
             raise InputError("The kill switch stops the cascade, the programs and the solo, so it can't name one.")
         outcome = self._kill(reason) if to_teacher else self._take_back(reason, version)
-        if not catches_up or any(one._record.pending() for one in (self, *self._companions)):
+        return self.caught_up(outcome) if catches_up else outcome
+
+    def caught_up(self, outcome: Outcome) -> Outcome:
+        """A rollback's outcome, once the webhook and MLflow have been told of it or have had their time."""
+        if any(one._record.pending() for one in (self, *self._companions)):
             return outcome
         try:
             warnings = promptly(self.catch_up, "MLflow", _MLFLOW_SECONDS)

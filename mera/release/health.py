@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from mera.core.artifacts import option_for
+from mera.core.artifacts import COMPANIONS, Artifact, option_for
 from mera.core.errors import brief
 from mera.core.times import in_utc, relative
 from mera.core.values import counted
@@ -14,10 +15,9 @@ from mera.lake.journal import segments
 from mera.lake.manifest import Snapshot
 from mera.lake.queries import connect
 from mera.lake.traffic import count_by_reason
-from mera.release.artifacts import used_records
 from mera.release.heartbeats import WINDOW_MINUTES, Heartbeat, heartbeats
-from mera.release.live import Live
-from mera.release.status import Standing, outcomes_of, standing_of
+from mera.release.live import Live, LiveRecord
+from mera.release.status import Outcomes, Standing, outcomes_of, standing_of
 from mera.workload.folder import Workload
 from mera.workload.runs import latest_run
 
@@ -71,6 +71,8 @@ class Health:
     standing: Standing | None
     """None where the evidence can't be read, which is an alarm of its own."""
     gateways: list[Heartbeat]
+    outcomes: dict[Artifact, Outcomes]
+    """Of the library and the solo, where they have any that can be read."""
 
     @property
     def status(self) -> Literal["act now", "needs attention", "ok"]:
@@ -89,6 +91,7 @@ def health_of(
     alarms = [Alarm("unreadable", "ticket", text) for text in troubles]
     standing: Standing | None = None
     gateways: list[Heartbeat] = []
+    outcomes: dict[Artifact, Outcomes] = {}
 
     def lake() -> Snapshot:
         return snapshot or workload.lake.head()
@@ -101,11 +104,17 @@ def health_of(
         gateways.extend(heartbeats(workload.store))
         yield from _about_gateways(workload, live, gateways)
 
+    def about_companion(artifact: Artifact) -> Iterator[Alarm]:
+        record = LiveRecord.of(workload.store, artifact)
+        if record.is_used and (found := outcomes_of(workload, lake(), artifact, record.read())):
+            outcomes[artifact] = found
+            yield from _about_outcomes(artifact, found)
+
     checks: dict[str, Callable[[], Iterator[Alarm]]] = {
         "The evidence on what is live": about_evidence,
         "The gateways' health": about_gateways,
         "The last rollback": lambda: _about_rollback(live),
-        "The programs and the solo": lambda: _about_companions(workload, lake()),
+        **{f"The {artifact}": partial(about_companion, artifact) for artifact in COMPANIONS},
         "The traffic": lambda: _about_traffic(workload, lake(), live),
         "The schedule": lambda: _about_learning(workload, live, newest),
     }
@@ -116,7 +125,7 @@ def health_of(
             severity: Severity = "page" if check is about_evidence and (live.champion or live.canary) else "ticket"
             text = f"{what} can't be read: {brief(error)}."
             alarms.append(Alarm("unreadable", severity, text, "Run `mera repair`, and roll back if in doubt."))
-    return Health(sorted(alarms, key=lambda alarm: SEVERITIES.index(alarm.severity)), standing, gateways)
+    return Health(sorted(alarms, key=lambda alarm: SEVERITIES.index(alarm.severity)), standing, gateways, outcomes)
 
 
 def _about_evidence(live: Live, standing: Standing) -> Iterator[Alarm]:
@@ -206,16 +215,14 @@ def _about_rollback(live: Live) -> Iterator[Alarm]:
         yield Alarm("rolled back", "ticket" if is_latest else "note", text, link="/release")
 
 
-def _about_companions(workload: Workload, snapshot: Snapshot) -> Iterator[Alarm]:
-    for record in used_records(workload)[1:]:
-        outcomes = outcomes_of(workload, snapshot, record.artifact, record.read())
-        if outcomes and outcomes.has_fallen:
-            text = (
-                f"Episodes with the {record.artifact} succeed clearly less often than the "
-                f"{outcomes.expected_success:.0%} that the gate measured without."
-            )
-            action = f"To stop it, run `mera rollback{option_for(record.artifact)} --reason TEXT`."
-            yield Alarm("failing", "page", text, action, _ROLL_BACK)
+def _about_outcomes(artifact: Artifact, outcomes: Outcomes) -> Iterator[Alarm]:
+    if outcomes.has_fallen:
+        text = (
+            f"Episodes with the {artifact} succeed clearly less often than the "
+            f"{outcomes.expected_success:.0%} that the gate measured without."
+        )
+        action = f"To stop it, run `mera rollback{option_for(artifact)} --reason TEXT`."
+        yield Alarm("failing", "page", text, action, _ROLL_BACK)
 
 
 def _about_traffic(workload: Workload, snapshot: Snapshot, live: Live) -> Iterator[Alarm]:

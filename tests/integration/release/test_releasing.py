@@ -251,6 +251,25 @@ def test_rollback_needs_neither_mlflow_nor_sound_settings(workload, monkeypatch)
     assert live(workload) == (None,) * 3
 
 
+def test_a_rollback_is_said_before_mlflow_is_told(workload, monkeypatch):
+    def unreachable(self):
+        print("MLflow's turn")
+        return ("MLflow is down.",)
+
+    Releases(workload).promote("1")
+    monkeypatch.setattr(Releases, "catch_up", unreachable)
+    said = mera("-C", workload.root, "rollback", "--reason", "It did harm").stdout.splitlines()
+    assert said == ["Rolled back version 1. The teacher answers everything.", "MLflow's turn", "MLflow is down."]
+
+
+def test_status_gives_each_warning_once(workload, monkeypatch):
+    monkeypatch.setattr(Releases, "catch_up", lambda self: ("The webhook is down.",))
+    Releases(workload).rollback("A drill", to_teacher=True)
+    said, warnings = mera("-C", workload.root, "status").stdout, mera_json("-C", workload.root, "status")["warnings"]
+    assert "The webhook is down." in warnings
+    assert [(said.count(text), warnings.count(text)) for text in warnings] == [(1, 1)] * len(warnings)
+
+
 def test_the_runbooks_commands_do_what_it_says(workload):
     for version in "12":
         Releases(workload).promote(version)
