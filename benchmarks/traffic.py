@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -29,14 +30,20 @@ from mera.tiers.encoder.passages import PassageReader
 from mera.tiers.encoder.pretrained import FROZEN
 from mera.tiers.encoder.vectors import TextEncoder, open_tokenizer
 from mera.workload.folder import Workload
+from mera.workload.runs import recent_runs
 
 LOGS = {name: f"real/{name}.jsonl.gz" for name in ("banking77", "clinc150", "sgd", "workbench")}
 LOGS |= {"snips": "snips/traces.jsonl.gz", "tau_airline": "real/tau-airline.jsonl.gz"}
 LOGS |= dict.fromkeys(("banking77_1000", "banking77_labelled", "banking77_shuffled"), LOGS["banking77"])
 LOGS |= dict.fromkeys(("gsm8k", "gsm8k_5_points", "gsm8k_labelled"), "real/gsm8k.jsonl.gz")
+LOGS |= {"clinc150_x10": LOGS["clinc150"]}
 _TIMED = ("banking77", "clinc150", "sgd", "snips")
 PEERS = ("jevstiller==0.5.3", "tracer-llm==0.3.3")
 _TIMED_REQUESTS = 300
+_LEARNING = ("Embedding", "Fitting a linear head", "Training the tagger", "Fine-tuning")
+"""The stages that are no overhead. Imports, the export, the answers' shapes, the router and replay all are."""
+_OPENINGS = ("", "hey ", "okay ", "so ", "well ", "hi ", "now ", "um ", "right ", "listen ")
+_GROWING = ("minutes", "cycle_seconds", "overhead_seconds", "peak_mb")
 
 
 def cycle_on(log: Path, folder: Path, cache: Path | None = None) -> Json:
@@ -44,9 +51,15 @@ def cycle_on(log: Path, folder: Path, cache: Path | None = None) -> Json:
     if cache:
         shutil.copytree(cache, Workload.open(folder).replays)
     ingest = run_mera("-C", folder, "ingest", log)
-    cycle = run_mera("-C", folder, "cycle", "--quick")
-    seconds = ingest.seconds + cycle.seconds
-    return figures_of(cycle.result["report"]) | {"minutes": seconds / 60, "peak_mb": cycle.peak_mb}
+    cycle = run_mera("-C", folder, "cycle", "--quick", every_seconds=0.5)
+    (run,) = recent_runs(Workload.open(folder))
+    learning = sum((stage.updated - stage.started).total_seconds() for stage in run.stages if stage.name in _LEARNING)
+    return figures_of(cycle.result["report"]) | {
+        "minutes": (ingest.seconds + cycle.seconds) / 60,
+        "cycle_seconds": cycle.seconds,
+        "overhead_seconds": cycle.seconds - learning,
+        "peak_mb": cycle.peak_mb,
+    }
 
 
 def figures_of(report: Json) -> Json:
@@ -110,6 +123,25 @@ def shuffled(log: Path, folder: Path) -> Json:
     return cycle_on(path, folder)
 
 
+def ten_times(log: Path, folder: Path) -> Json:
+    """Synthetic. Each copy opens its requests with another word, so no text, id or time repeats."""
+    with gzip.open(log) as file:
+        lines = file.readlines()
+    folder.mkdir(parents=True)
+    seen = set[str]()
+    with gzip.open(path := folder / "log.jsonl.gz", "wt", compresslevel=1) as file:
+        for number, (opening, line) in enumerate(product(_OPENINGS, lines)):
+            message = (record := json.loads(line))["request"]["messages"][-1]
+            message["content"] = opening + message["content"]
+            while message["content"] in seen:
+                message["content"] += " thanks"
+            seen.add(message["content"])
+            record["timestamp"] += number // len(lines)
+            record["response"]["id"] += f"-{number}"
+            file.write(json.dumps(record) + "\n")
+    return cycle_on(path, folder)
+
+
 def with_hosted_models(log: Path, folder: Path, margin: float = 0.02, labelled: bool = False) -> Json:
     report, seconds = hosted_cycle(log, folder, margin, labelled=labelled)
     gate = (
@@ -125,6 +157,7 @@ _WAYS: dict[str, Callable[[Path, Path], Json]] = {
     "banking77_1000": first_thousand,
     "banking77_labelled": with_labels,
     "banking77_shuffled": shuffled,
+    "clinc150_x10": ten_times,
     "gsm8k": with_hosted_models,
     "gsm8k_5_points": partial(with_hosted_models, margin=0.05),
     "gsm8k_labelled": partial(with_hosted_models, labelled=True),
@@ -215,6 +248,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--log", action="append", choices=LOGS, help="Only this one. It may be repeated.")
+    parser.add_argument("--cycles-only", action="store_true", help="Leave out the gateway and the peers.")
     parser.add_argument("--draws", type=int, default=3, help="Of the splits, beside the peers. 0 leaves them out.")
     parser.add_argument("--venv", type=Path, default=Path("build/traffic-peers"), help="Where the peers are installed.")
     parser.add_argument("--keep", type=Path, help="A new folder in which to keep the workloads.")
@@ -226,20 +260,24 @@ def main() -> None:
         root = (options.keep or Path(scratch)).resolve()
         for name, log in logs.items():
             os.environ.pop("MERA_PRICES__MODEL", None)
-            if name in ("clinc150", "sgd", "snips"):  # People wrote their answers, so their "models" have no price.
+            if name in ("clinc150", "clinc150_x10", "sgd", "snips"):  # People wrote their answers, which have no price.
                 os.environ["MERA_PRICES__MODEL"] = "gpt-4o"
             results[name] = figures = _WAYS.get(name, cycle_on)(log, root / name)
             workload = Workload.open(root / name)
             content_hash = figures.pop("content_hash")
             figures |= tool_calls(workload, content_hash) if name not in _WAYS else {}
-            if figures["verdict"] == "admitted" and name in _TIMED:
+            if figures["verdict"] == "admitted" and name in _TIMED and not options.cycles_only:
                 with tempfile.TemporaryDirectory() as copy:  # The gateway's calls must not join the log.
                     figures |= through_the_gateway(Workload.open(shutil.copytree(root / name, Path(copy, name))))
             print(name, json.dumps(figures), file=sys.stderr, flush=True)
-        if options.draws and (log := logs.get("banking77")):
+        if options.draws and not options.cycles_only and (log := logs.get("banking77")):
             os.environ.pop("MERA_PRICES__MODEL", None)
             first, venv = Workload.open(root / "banking77"), options.venv.resolve()
             results["peers"] = beside_peers(log, first, results["banking77"], Path(scratch), venv, options.draws)
+    if "banking77" in results:
+        results["overhead_seconds"] = results["banking77"]["overhead_seconds"]
+    if "clinc150" in results and "clinc150_x10" in results:
+        results["growth"] = {key: results["clinc150_x10"][key] / results["clinc150"][key] for key in _GROWING}
     print(json.dumps(results))
 
 
