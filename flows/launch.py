@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from mera.core import progress
-from mera.cycle.inputs import Plan
+from mera.cycle.preparation import planned_ahead
 from mera.cycle.recording import recorded
 from mera.flows.services import Services, set_environment
 from mera.release.versions import open_registry
@@ -28,20 +28,16 @@ def _run_flow(workload: Workload, paths: Sequence[str], cycles: int | None, *, q
 
         return adaptation_cycle.fn(*arguments)
 
-    # The flow checks these too, but only once its services have started.
-    if paths:
-        workload.sources(paths)
-    elif not workload.settings.verify.judge_examples:  # Measuring a judge here would give it a second budget.
-        Plan(workload)
-    progress.report("Starting Prefect", 0)
-    services = Services(workload)
-    services.start(scheduler=False)
-    from mera.flows.cycle import adaptation_cycle
+    with planned_ahead(workload, paths):
+        progress.report("Starting Prefect", 0)
+        services = Services(workload)
+        services.start(scheduler=False)
+        from mera.flows.cycle import adaptation_cycle
 
-    _warm_up(workload)
-    services.wait()
-    progress.report("Starting Prefect", 1)
-    return adaptation_cycle(*arguments)
+        _warm_up(workload)
+        services.wait()
+        progress.report("Starting Prefect", 1)
+        return adaptation_cycle(*arguments)
 
 
 def _warm_up(workload: Workload) -> None:

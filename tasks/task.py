@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
+from prefect.utilities.annotations import opaque
 
 from mera.core.errors import MeraError
 from mera.storage.store import StoreError
@@ -20,7 +21,7 @@ def task(function: Callable[P, R], *, retries: int = 0) -> Callable[P, R]:
 
     Prefect keeps no result, since it would store pickles. A stage that can be resumed uses `plan.once`.
     """
-    tracked = Task(
+    tracked: Callable[..., R] = Task(
         function,
         retries=retries,
         retry_delay_seconds=5,
@@ -31,7 +32,10 @@ def task(function: Callable[P, R], *, retries: int = 0) -> Callable[P, R]:
 
     @wraps(function)
     def run(*arguments: P.args, **keywords: P.kwargs) -> R:
-        return tracked(*arguments, **keywords) if FlowRunContext.get() else function(*arguments, **keywords)
+        if not FlowRunContext.get():
+            return function(*arguments, **keywords)
+        # Prefect would walk every call and outcome in them, twice, looking for futures.
+        return tracked(*map(opaque, arguments), **{name: opaque(value) for name, value in keywords.items()})
 
     return run
 

@@ -28,7 +28,6 @@ from mera.tiers.kinds import backend_of
 from mera.tiers.protocol import DECODER, ENCODER, HOSTED, CrossFitted, Declined, TierKind, TierSpec, TrainingData
 
 
-# Not a dataclass, for the same reason as the plan.
 class Draft:
     def __init__(self, plan: Plan, taught: TeacherAnswers, mined: MinedExperiences) -> None:
         self.plan, self.taught, self.mined = plan, taught, mined

@@ -63,7 +63,6 @@ def needing_traffic() -> Iterator[None]:
         raise TooLittleTrafficError(str(error)) from None
 
 
-# Not a dataclass: Prefect would walk every slice in it, looking for futures, at each task.
 class Plan:
     """The unfinished cycle's plan if all that decides it is unchanged, else a new one. `underway` commits to it.
 

@@ -3,7 +3,9 @@
 The rounds of one run share their results.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from mera.core import progress
 from mera.cycle.checkpoint import discard_unfinished
@@ -14,6 +16,7 @@ from mera.tiers.experiences.mining import MinedExperiences, mine
 from mera.workload.folder import Workload
 
 _MINING = "Mining experiences"
+_ahead: ContextVar[Plan | None] = ContextVar("plan", default=None)
 
 
 def ingest_paths(workload: Workload, paths: Sequence[str]) -> None:
@@ -22,6 +25,22 @@ def ingest_paths(workload: Workload, paths: Sequence[str]) -> None:
         if result.slices:  # Whoever named them expects a candidate that learned from them.
             discard_unfinished(workload)
         progress.report("Ingesting", 1, result.summary)
+
+
+@contextmanager
+def planned_ahead(workload: Workload, paths: Sequence[str]) -> Iterator[None]:
+    """Find what is wrong before any service starts. The block's cycle has the plan, if one could be made so soon.
+
+    Hold the cycle's lock.
+    """
+    if paths:
+        workload.sources(paths)
+    can_plan = not (paths or workload.settings.verify.judge_examples)  # Measuring a judge costs money.
+    token = _ahead.set(Plan(workload) if can_plan else None)
+    try:
+        yield
+    finally:
+        _ahead.reset(token)
 
 
 def plan_cycle(workload: Workload) -> Plan:
@@ -38,7 +57,7 @@ def plan_if_due(workload: Workload) -> Plan | str:
 
 def _plan(workload: Workload, min_new_slices: int | None) -> Plan:
     open_registry(workload).aliases()  # An MLflow that is down should fail the cycle now, not after training.
-    return Plan(workload, min_new_slices)
+    return _ahead.get() or Plan(workload, min_new_slices)
 
 
 def replay_teacher(plan: Plan) -> TeacherAnswers:

@@ -50,7 +50,6 @@ class Candidate:
     facts: CycleFacts
 
 
-# Not a dataclass, for the same reason as the plan.
 class Rounds:
     def __init__(self, draft: Draft, leftovers: Leftovers | None) -> None:
         self.draft, self.plan, self.settings = draft, draft.plan, draft.plan.workload.settings

@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 from mera.cycle.inputs import Plan, TooLittleTrafficError
+from mera.cycle.preparation import plan_cycle, planned_ahead
 from mera.cycle.trigger import pull_sources
 from mera.lake.forget import Selection
 from mera.maintenance.forgetting import forget_in
@@ -69,3 +70,14 @@ def test_a_scheduled_cycle_needs_evidence_and_slices_that_no_finished_cycle_had(
     with pytest.raises(TooLittleTrafficError, match=r"answered 10 slices .* is 11"):
         Plan(workload, min_new_slices=11)
     assert not Plan(workload, min_new_slices=10).resumed
+
+
+def test_a_plan_that_was_made_ahead_is_the_cycles_unless_files_are_still_to_be_ingested(workload):
+    arrive(workload, range(900))
+    first = workload.snapshot().manifest.id
+    with planned_ahead(workload, []):
+        arrive(workload, range(900, 910))
+        assert plan_cycle(workload).data.snapshot == first
+    with planned_ahead(workload, [str(workload.root / "logs")]):
+        arrive(workload, range(910, 920))
+        assert plan_cycle(workload).data.snapshot == workload.snapshot().manifest.id != first
