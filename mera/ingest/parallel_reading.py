@@ -8,9 +8,9 @@ import gc
 import multiprocessing
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import cycle, starmap
 from operator import attrgetter
 from typing import Any, Self
 
@@ -19,10 +19,12 @@ import pyarrow as pa
 from mera.core import progress
 from mera.core.cores import CORES
 from mera.core.processes import end_with_parent
-from mera.ingest.files.json_records import Line, parse
+from mera.ingest.files.json_records import Line
 from mera.ingest.formats.reader import MISSHAPEN
+from mera.ingest.mailboxes import Letter, Mailboxes
 from mera.ingest.reading import Reading
 from mera.ingest.records import Call
+from mera.ingest.repeated_tools import RepeatedTools
 from mera.ingest.responses_history import is_chained
 from mera.ingest.rows import RowMaker
 from mera.ingest.settings import IngestSettings
@@ -56,6 +58,8 @@ class ParallelReader:
         self._writer, self._setup = writer, (settings, key, kinds)
         self._workers = min(CORES, _MOST_WORKERS)
         self._pool: ProcessPoolExecutor | None = None
+        self._mail: Mailboxes
+        self._boxes = cycle(range(2 * self._workers + 1))
         self._bytes = 0
 
     def __enter__(self) -> Self:
@@ -74,10 +78,23 @@ class ParallelReader:
                 yield from self._in_workers(source, lines)
 
     def _in_workers(self, source: Source, lines: Iterator[Line]) -> Iterator[Line]:
-        # Not forked: this process has threads.
-        context = multiprocessing.get_context("spawn")
-        pool = self._pool = self._pool or ProcessPoolExecutor(self._workers, context, _start, self._setup)
-        pending: deque[tuple[list[Line], Future[_ReadBlock]]] = deque()
+        if not self._pool:
+            context = multiprocessing.get_context("spawn")  # Not forked: this process has threads.
+            self._mail = Mailboxes(context, 2 * self._workers + 1, 2 * BLOCK_BYTES)
+            self._pool = ProcessPoolExecutor(self._workers, context, _start, (*self._setup, self._mail))
+        pending: deque[tuple[list[Line], Future[Letter[_ReadBlock]]]] = deque()
+        try:
+            yield from self._in_blocks(self._pool, source, lines, pending)
+        finally:  # A file may be given up halfway, and the next must find the boxes free.
+            wait([work for _, work in pending if not work.cancel()])
+
+    def _in_blocks(
+        self,
+        pool: ProcessPoolExecutor,
+        source: Source,
+        lines: Iterator[Line],
+        pending: deque[tuple[list[Line], Future[Letter[_ReadBlock]]]],
+    ) -> Iterator[Line]:
         damage = None
         while True:
             block, size = [], 0
@@ -89,7 +106,8 @@ class ParallelReader:
             except Exception as error:  # What came before the damage still counts.
                 damage = error
             if block:
-                pending.append((block, pool.submit(_read_block, source.name, source.clock.order, block)))
+                letter = self._mail.post(next(self._boxes), block)
+                pending.append((block, pool.submit(_read_block, source.name, source.clock.order, letter)))
             while len(pending) > (2 * self._workers if block and size < 4 * BLOCK_BYTES else 0):
                 yield from self._collect(source, *pending.popleft())
             if not block:
@@ -97,36 +115,38 @@ class ParallelReader:
         if damage:
             raise damage
 
-    def _collect(self, source: Source, block: list[Line], work: Future[_ReadBlock]) -> Iterator[Line]:
-        done = work.result()
-        self._writer.add_calls([Link(*fields) for fields in done.links], done.calls)
+    def _collect(self, source: Source, block: list[Line], work: Future[Letter[_ReadBlock]]) -> Iterator[Line]:
+        done = self._mail.open(work.result())
+        self._writer.add_calls(list(starmap(Link, done.links)), done.calls)
         self.redacted |= done.redacted
         source.read_in_parallel += len(done.links)
         progress.report(*source.progress(f"line {block[-1][0]:,}"))
         return (block[index] for index in done.left)
 
 
-_worker: tuple[Reading, RowMaker]
+_worker: tuple[Reading, RowMaker, RepeatedTools, Mailboxes]
 
 
-def _start(settings: IngestSettings, key: bytes, kinds: frozenset[Kind]) -> None:
+def _start(settings: IngestSettings, key: bytes, kinds: frozenset[Kind], mail: Mailboxes) -> None:
     global _worker
-    _worker = Reading(settings), RowMaker(Redactor(key, kinds))
+    _worker = Reading(settings), RowMaker(Redactor(key, kinds)), RepeatedTools(), mail
     gc.set_threshold(1_000_000)
     end_with_parent()
 
 
-def _read_block(name: str, date_order: Any, block: list[Line]) -> _ReadBlock:
-    (reading, maker), source = _worker, Source(name)
+def _read_block(name: str, date_order: Any, letter: Letter[list[Line]]) -> Letter[_ReadBlock]:
+    (reading, maker, tools, mail), source = _worker, Source(name)
     source.clock.order = date_order
     links, rows, left, fields_of = [], [], [], attrgetter(*Link.__slots__)
     names: dict[object, object] = {}
-    for index, (number, raw, is_whole) in enumerate(block):
-        items = reading.log_line(parse(source, number, raw)) if is_whole and raw.startswith(b"{") else ()
+    for index, (number, raw, is_whole) in enumerate(mail.open(letter)):
+        items = reading.log_line(tools.parse(source, number, raw)) if is_whole and raw.startswith(b"{") else ()
         link = None
         if len(items) == 1 and isinstance(call := items[0], Call) and not is_chained(call):
-            with suppress(*MISSHAPEN):
+            try:
                 link, row = maker.linked(call)
+            except MISSHAPEN:
+                link = None
         if link:
             # A call's parent is the end of the one before. Sent as one object, the name takes its memory once.
             fields = fields_of(link)
@@ -134,4 +154,4 @@ def _read_block(name: str, date_order: Any, block: list[Line]) -> _ReadBlock:
             rows.append(row)
         else:
             left.append(index)
-    return _ReadBlock(links, table_of(rows, "calls"), left, maker.redactor.used)
+    return mail.post(letter.box, _ReadBlock(links, table_of(rows, "calls"), left, maker.redactor.used))

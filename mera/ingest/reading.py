@@ -1,7 +1,6 @@
 """From sources to calls: find each record's reader, and account for every record that has none."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -151,8 +150,10 @@ class Reading:
         if type(record := entry.value) is dict:
             reader = self._logs.get(keys := tuple(record)) or self._reader_of(record, keys)
             if isinstance(reader, LogReader):
-                with suppress(*MISSHAPEN):
+                try:
                     return reader.read(entry)
+                except MISSHAPEN:
+                    return ()
         return ()
 
     def _reader_of(self, record: Json, keys: tuple[str, ...]) -> Reader | None:

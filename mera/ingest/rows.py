@@ -15,7 +15,7 @@ from mera.ingest.files.entry import EXCERPT_BYTES
 from mera.ingest.identity import conversation_names, is_random, link_of
 from mera.ingest.records import Action, Call, Feedback, Origin, Rejected
 from mera.lake.tapes import Link, named_tape
-from mera.privacy.detection import Kind
+from mera.privacy.detection import Kind, Screen
 from mera.privacy.redaction import Redactor
 from mera.providers.answers import is_students
 from mera.signatures.matching import Prompt
@@ -26,7 +26,8 @@ class RowMaker:
     def __init__(self, redactor: Redactor) -> None:
         self.redactor = redactor
         self._now = datetime.now(UTC)
-        self._clean_tools = b""
+        self._screen = Screen(redactor.kinds)
+        self._last_tools: tuple[object, bytes] = None, b""
         self._replaced: set[Kind] = set()
         self._repeats: Counter[str] = Counter()
 
@@ -38,23 +39,24 @@ class RowMaker:
         return maker
 
     def linked(self, call: Call) -> tuple[Link, Json]:
-        link = link_of(call, frame := Frame.of(call.request))
+        tools, (last, spelled) = call.request.body.get("tools"), self._last_tools
+        frame = Frame.of(call.request, (), spelled if tools is last else b"")
+        self._last_tools = tools, frame.tools
+        link = link_of(call, frame)
         return link, self._row(link.id, call, frame)
 
     def _row(self, id: str, call: Call, frame: Frame) -> Json:
         request, origin, usage = call.request, call.origin, usage_or_estimate(call, frame)
         # The tools are most of a request, and the same from call to call. They are written and searched once.
         (rest := request.body.copy()).pop("tools", None)
-        body, output, may_change = orjson.dumps(rest), orjson.dumps(call.output), self.redactor.may_change
-        if frame.tools is not self._clean_tools and not may_change(frame.tools):
-            self._clean_tools = frame.tools
-        if frame.tools is not self._clean_tools or may_change(body + output):
+        body, output, screen = orjson.dumps(rest), orjson.dumps(call.output), self._screen
+        if self.redactor.kinds and (screen.in_repeated(frame.tools) or screen.in_call(body + output)):
             request, output = self._redacted(request, output)
             body, prompt = orjson.dumps(request.body), Prompt.of(request, self.redactor.kinds)
         else:
             body = b'%b,"tools":%b}' % (body[:-1], frame.tools) if frame.tools else body
             prompt = Prompt.of(request, self._replaced, None if self._replaced else frame)
-        return {
+        row = {
             "id": id,
             "timestamp": origin.timestamp or origin.conversation_time,
             "source": origin.source,
@@ -77,8 +79,8 @@ class RowMaker:
             "response_id": origin.response_id,
             "span": _span(origin),
             "retries": origin.retries,
-            **(self._episode(origin.episode) if origin.episode else {}),
         }
+        return row | self._episode(origin.episode) if origin.episode else row
 
     def _episode(self, fields: Json) -> Json:
         names = {key: value for key, value in fields.items() if isinstance(value, str)}

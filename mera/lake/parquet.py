@@ -99,13 +99,16 @@ SCHEMAS = {
 
 def table_of(rows: Sequence[Json], table: str) -> pa.Table:
     schema, present = SCHEMAS[table], set[str]().union(*rows)
-    columns = {f.name: pa.array([row.get(f.name) for row in rows], f.type) for f in schema if f.name in present}
-    return conformed(pa.table(columns), table) if rows else schema.empty_table()
+    names = [name for name in schema.names if name in present]
+    # Row by row, since each is then fetched from memory once.
+    columns = dict(zip(names, zip(*([*map(row.get, names)] for row in rows), strict=True), strict=True))
+    arrays = [pa.array(columns[f.name], f.type) if f.name in columns else pa.nulls(len(rows), f.type) for f in schema]
+    return pa.Table.from_arrays(arrays, schema=schema)
 
 
 def conformed(piece: pa.Table, table: str) -> pa.Table:
-    schema = SCHEMAS[table]
-    columns = [piece[f.name] if f.name in piece.column_names else pa.nulls(len(piece), f.type) for f in schema]
+    schema, present = SCHEMAS[table], set(piece.column_names)
+    columns = [piece[f.name] if f.name in present else pa.nulls(len(piece), f.type) for f in schema]
     return pa.Table.from_arrays(columns, schema=schema)
 
 

@@ -256,7 +256,8 @@ def connect(snapshot: Snapshot, memory_mb: int | None = None) -> duckdb.DuckDBPy
     return cursor.execute(f"CREATE SCHEMA {own}; SET search_path = '{own},main'")
 
 
-def _open(snapshot: Snapshot, memory_mb: int | None) -> duckdb.DuckDBPyConnection:
+def open_tables(snapshot: Snapshot, memory_mb: int | None = None) -> duckdb.DuckDBPyConnection:
+    """Only the stored tables, such as `_calls`. Planning the views over them is half of the time that opening takes."""
     spill = snapshot.root / "spill" / uuid.uuid4().hex
     spill.parent.mkdir(parents=True, exist_ok=True)
     config: Json = {"autoinstall_known_extensions": False, "temp_directory": str(spill), "threads": CORES}
@@ -274,6 +275,11 @@ def _open(snapshot: Snapshot, memory_mb: int | None) -> duckdb.DuckDBPyConnectio
             )
         else:
             rows.create(f"_{table}")
+    return db
+
+
+def _open(snapshot: Snapshot, memory_mb: int | None) -> duckdb.DuckDBPyConnection:
+    db = open_tables(snapshot, memory_mb)
     db.execute("CREATE TABLE _hosted_models AS SELECT unnest(?::VARCHAR[]) AS name", [list(snapshot.hosted_models)])
     served_by = (
         "if(c.id IN (SELECT id FROM _hosted), 'student', c.served_by)" if snapshot.hosted_models else "c.served_by"

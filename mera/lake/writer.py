@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime
 from operator import attrgetter
+from queue import Full, Queue
 from typing import Any, Self
 
 import pyarrow as pa
@@ -13,13 +15,46 @@ from mera.core.values import Json
 from mera.lake.journal import LIVE_SPANS
 from mera.lake.manifest import Snapshot
 from mera.lake.parquet import SCHEMAS, table_of
-from mera.lake.queries import connect
+from mera.lake.queries import open_tables
 from mera.lake.splits import HELD_OUT, LEAST_SHARE, MOST_SHARE, LakeSize, split_of
 from mera.lake.tapes import Link, assign_tapes
 from mera.privacy.detection import Kind
 
 _BATCH_BYTES, _ROW_BYTES = 16 * 2**20, 1000
+_FILE_BATCHES = 8
+"""A batch alone often compresses to a file so small that compaction would write it again."""
 _LINK_COLUMNS = ", ".join(f'"{name}"' for name in Link.__slots__)
+
+
+class _GrowingFile:
+    """One file of calls, written in a thread. Compressing a batch needs no interpreter, so reading goes on."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.batches = 0
+        self._waiting: Queue[pa.Table | None] = Queue(1)
+        self._thread = ThreadPoolExecutor(1)
+        self._written = self._thread.submit(snapshot.adding, "calls", self._pieces())
+
+    def add(self, calls: pa.Table) -> None:
+        self.batches += 1
+        self._hand_over(calls)
+        if self._written.done():  # It has failed.
+            self._written.result()
+
+    def close(self) -> Future[Snapshot]:
+        self._hand_over(None)
+        self._thread.shutdown()
+        return self._written
+
+    def _hand_over(self, calls: pa.Table | None) -> None:
+        while not self._written.done():
+            with suppress(Full):
+                self._waiting.put(calls, timeout=0.1)
+                return
+
+    def _pieces(self) -> Iterator[pa.Table]:
+        while (calls := self._waiting.get()) is not None:
+            yield calls
 
 
 class Writer:
@@ -27,7 +62,7 @@ class Writer:
         self._gate_share = gate_share
         self.slices = self.tapes = self.duplicates = 0
         self._snapshot = head
-        self._db = connect(head, memory_mb=400)
+        self._db = open_tables(head, memory_mb=400)
         # A repair may have removed links, and no two calls may share a position.
         ((self._stored,),) = self._db.sql("SELECT greatest(count(*), max(added) + 1) FROM _links").fetchall()
         self._now = datetime.now(UTC)
@@ -40,15 +75,16 @@ class Writer:
         self._rows: list[Json] = []
         self._others: dict[str, list[Json]] = defaultdict(list)
         self._bytes = 0
-        # Compressing a batch needs no interpreter, so it overlaps with reading the next.
-        self._thread = ThreadPoolExecutor(1)
-        self._writing: Future[Snapshot] | None = None
+        self._file: _GrowingFile | None = None
+        self._beside: dict[str, list[pa.Table]] = defaultdict(list)
+        """The other tables' rows, which are written when that file of calls is."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._thread.shutdown()
+        if self._file:
+            self._file.close()
         self._db.close()
 
     def add_call(self, link: Link, row: Json, *, is_distinct: bool = False) -> None:
@@ -60,7 +96,7 @@ class Writer:
         self._grow(len(row["request"]) + len(row["output"]) + len(row["instructions"]))
 
     def add_calls(self, links: list[Link], calls: pa.Table) -> None:
-        self._batch += [self._take_rows(), calls]
+        self._batch += [self._take_rows(), calls] if self._rows else [calls]
         self._batch_links += links
         self._grow(calls.nbytes)
 
@@ -92,9 +128,9 @@ class Writer:
         continued = self._having("_links", "tape_id", list(tapes), "DISTINCT tape_id") if size.tapes else ()
         share = size.plus(len(tapes) - len(continued), len(links)).gate_share
         splits: dict[str | None, str] = {id: stored.get(id) or split_of(id, share) for id in tapes}
-        if not (self._stored or size.fixed_share):  # By chance, a first log of 20 tapes often leaves a split empty.
+        empty = [split for split in HELD_OUT if split not in splits.values()]
+        if empty and not (self._stored or size.fixed_share):  # By chance, a first log of 20 tapes often leaves one.
             spare = sorted(id for id in tapes if split_of(id) != splits[id])
-            empty = [split for split in HELD_OUT if split not in splits.values()]
             splits |= dict(zip(spare[1::2], empty, strict=False))
         return splits, share
 
@@ -108,26 +144,36 @@ class Writer:
         return table_of(rows, "calls")
 
     def _flush(self) -> None:
-        pieces = {table: table_of(self._new_rows(table, rows), table) for table, rows in self._others.items()}
-        for table, piece in (pieces | {"calls": self._new_calls()}).items():
-            if len(piece):
-                self._writing = self._thread.submit(self._written().adding, table, [piece])
+        for table, rows in self._others.items():
+            if new := self._new_rows(table, rows):
+                self._beside[table].append(table_of(new, table))
+        if len(calls := self._new_calls()):
+            self._file = self._file or _GrowingFile(self._snapshot)
+            self._file.add(calls)
         self._batch, self._batch_links, self._bytes = [], [], 0
         self._others.clear()
+        held = sum(piece.nbytes for pieces in self._beside.values() for piece in pieces)
+        if held > _BATCH_BYTES or (self._file and self._file.batches >= _FILE_BATCHES):
+            self._written()
 
     def _written(self) -> Snapshot:
-        if self._writing:
-            self._snapshot, self._writing = self._writing.result(), None
+        if self._file:
+            self._snapshot, self._file = self._file.close().result(), None
+        for table, pieces in self._beside.items():
+            self._snapshot = self._snapshot.adding(table, [pa.concat_tables(pieces)])
+        self._beside.clear()
         return self._snapshot
 
     def _new_calls(self) -> pa.Table:
         ids, aliases, is_new = self._ids, self._aliases, []
+        doubted = [link for link in self._batch_links if link.id not in self._distinct]
         if self._stored:
-            names = [name for link in self._batch_links for name in (link.id, link.alias) if name]
+            names = [link.id for link in self._batch_links] + [link.alias for link in doubted if link.alias]
             ids.update(name for (name,) in self._having("_links", "id", names))
-            aliases.update(name for (name,) in self._having("_links", "alias", names))
+        if self._stored and doubted:
+            aliases.update(name for (name,) in self._having("_links", "alias", [link.id for link in doubted]))
         start, calls = self._stored + len(self._links), pa.concat_tables([*self._batch, self._take_rows()])
-        same_spans = self._same_spans(calls)
+        same_spans = self._same_spans(calls) if doubted else set()
         for link in self._batch_links:
             has_twin = (
                 link.id in aliases or link.alias in ids or link.id in same_spans
@@ -140,8 +186,10 @@ class Writer:
         if not all(is_new):
             self.duplicates += is_new.count(False)
             calls = calls.filter(pa.array(is_new))
-        for name, values in (("position", range(start, start + len(calls))), ("ingested_at", [self._now] * len(calls))):
-            calls = calls.set_column(calls.column_names.index(name), name, pa.array(values, calls.field(name).type))
+        positions = pa.array(range(start, start + len(calls)), pa.int64())
+        now = pa.repeat(pa.scalar(self._now, calls.field("ingested_at").type), len(calls))
+        for name, values in (("position", positions), ("ingested_at", now)):
+            calls = calls.set_column(calls.column_names.index(name), name, values)
         return calls
 
     def _same_spans(self, calls: pa.Table) -> set[str]:

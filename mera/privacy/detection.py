@@ -7,7 +7,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import re2
@@ -53,6 +53,9 @@ _NOT_SECRETS = frozenset(
     "string password required optional null none true false redacted secret example hidden unknown reset".split()  # noqa: SIM905
 )
 _DATE = re.compile(r"\d\d?[./-]\d\d?[./-]\d{4}(?!\d)|\d{4}[./-]\d\d?[./-]\d\d?(?!\d)|\d{1,3}(\.\d{1,3}){3}$")
+_SEAM = b'"},{"role"'
+"""Between two messages. No pattern may match across the whole of it, so each side is searched with it alone."""
+_REMEMBERED_BYTES = 2**17
 ESCAPE = re.compile(r"(\\+(?:u[0-9a-fA-F]{4}|[^\\])?)")
 
 
@@ -155,6 +158,24 @@ def detector(kinds: frozenset[Kind]) -> Callable[[bytes], object]:
     patterns += [_CODE.pattern] if patterns else []
     search: Callable[[bytes], object] = _compiled("|".join(patterns).encode()).search if patterns else lambda _: None
     return search
+
+
+class Screen:
+    """The `detector`, for the JSON of calls. What they repeat from one to the next is searched once."""
+
+    def __init__(self, kinds: frozenset[Kind]) -> None:
+        self._search = search = detector(kinds)
+        self._remembered = lru_cache(256)(lambda text: bool(search(text)))
+
+    def in_repeated(self, text: bytes) -> bool:
+        """For a text that is likely to come again, such as a list of tools."""
+        return self._remembered(text) if len(text) <= _REMEMBERED_BYTES else bool(self._search(text))
+
+    def in_call(self, text: bytes) -> bool:
+        """For one that is likely to come again as far as its first message, which holds the instructions."""
+        if (seam := text.find(_SEAM, 0, _REMEMBERED_BYTES)) < 0:
+            return bool(self._search(text))
+        return self._remembered(text[: seam + len(_SEAM)]) or bool(self._search(text[seam:]))
 
 
 def find(text: str, kinds: Iterable[Kind]) -> list[Found]:

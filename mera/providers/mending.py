@@ -233,6 +233,10 @@ _PARAMETER_RULES = (
 )
 
 
+def _is_only_said(message: Json) -> bool:
+    return len(message) == 2 and "content" in message and message["role"] != "assistant"
+
+
 class Mender:
     """For one address. It remembers, by model, what refusals have shown. Any thread may use it."""
 
@@ -247,6 +251,8 @@ class Mender:
         return _TURN_RULES + _PARAMETER_RULES if self._with_parameters else _TURN_RULES
 
     def mend(self, body: Json) -> "Mending":
+        if not self._with_parameters and all(map(_is_only_said, body["messages"])):  # No rule has a turn to mend.
+            return Mending(body, (), [], lambda _: None)
         target = self._target(body)
         learned = self._learned.get(target.model, {})
         applied = [learned.get(n, bool(rule.is_expected(target))) for n, rule in enumerate(self._rules)]

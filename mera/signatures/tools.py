@@ -40,9 +40,10 @@ class Frame:
     _redacted: frozenset[Kind]
 
     @classmethod
-    def of(cls, request: Request, redacted: Collection[Kind] = ()) -> "Frame":
+    def of(cls, request: Request, redacted: Collection[Kind] = (), tools: bytes = b"") -> "Frame":
+        """A caller that has the request's `tools` from another frame saves writing them again."""
         get = request.body.get
-        tools = orjson.dumps(listed) if (listed := get("tools")) else b""
+        tools = tools or (orjson.dumps(listed) if (listed := get("tools")) else b"")
         return _frame(tools, orjson.dumps([*map(get, _DEFAULTS)]), frozenset(redacted))
 
     @cached_property

@@ -275,7 +275,7 @@ def test_an_ingest_that_is_killed_and_rerun_loses_and_doubles_nothing(tmp_path):
     mera_json("init", tmp_path)
     path = write_log(tmp_path / "log.jsonl", order_log(30_000))
     running = psutil.Popen([sys.executable, "-m", "mera", "-C", tmp_path, "ingest", path])
-    while len(list(tmp_path.glob(".mera/lake/calls/*.parquet"))) < 2:
+    while not any(draft.stat().st_size > 2**17 for draft in tmp_path.glob(".mera/lake/calls/.*.tmp")):
         assert running.poll() is None
         time.sleep(0.02)
     children = running.children()
@@ -293,3 +293,19 @@ def test_a_whole_conversations_time_dates_its_calls_and_is_no_part_of_their_ids(
     traces.add([conversation | {"timestamp": 1_790_000_000}])
     assert traces.sql("SELECT epoch(timestamp) FROM slices") == [(1_790_000_000,)] * 2
     assert traces.add([conversation]).duplicates == 2
+
+
+def test_batches_share_a_file_and_a_failed_write_stores_nothing(traces, monkeypatch):
+    monkeypatch.setattr("mera.lake.writer._BATCH_BYTES", 10_000)
+    log = [line | {"feedback": 1} for line in order_log(200)]
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pq.ParquetWriter, "write_table", full_disk)
+        with pytest.raises(OSError, match="No space"):
+            traces.add(log)
+    assert traces.add(log).slices == 200
+    assert traces.sql("SELECT count(DISTINCT position), (SELECT count(*) FROM feedback) FROM slices") == [(200, 200)]
+    assert max(pq.ParquetFile(path).num_row_groups for path in traces.lake.head().paths("calls")) > 1
