@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,17 +65,26 @@ def litellm(folder: Path, venv: Path, upstream: int, options: Any) -> dict[str, 
         return measure(port, options.seconds)
 
 
+def backlog(folder: Path) -> int:
+    """The calls that are in the journal."""
+    calls = 0
+    for path in (folder / ".mera/journal").glob("*.jsonl"):
+        with suppress(FileNotFoundError):  # It has just been moved into the lake.
+            calls += path.read_bytes().count(b"\n")
+    return calls
+
+
 def gateway(folder: Path, upstream: int, options: Any) -> tuple[dict[str, Result], dict[str, Any]]:
     run_mera("init", folder)
     port, plain = free_port(), help_desk_request(stream=False)
     environment = {"MERA_TEACHER__BASE_URL": f"http://127.0.0.1:{upstream}/v1", "MERA_API_KEYS": KEY}
     command = [sys.executable, "-m", "mera", "-C", folder, "serve", "--port", port, "--workers", options.workers]
     with serving(command, port, "/healthz", environment) as process:
-        runs, memory = measure(port, options.seconds), []
+        runs, memory, waiting = measure(port, options.seconds), [], []
         for part in range(10):
             runs[f"soak {part}"] = run_load(port, plain, _CONNECTIONS, requests=options.requests // 10)
+            waiting.append(backlog(folder))
             memory.append(round(memory_mb(process)))
-        waiting = sum(path.read_bytes().count(b"\n") for path in (folder / ".mera/journal").glob("*.jsonl"))
         stopping = time.perf_counter()
     # What the gateway had yet to move into the lake is part of the work, so its stop is timed too.
     stopping = time.perf_counter() - stopping
@@ -83,13 +93,17 @@ def gateway(folder: Path, upstream: int, options: Any) -> tuple[dict[str, Result
         row.values() for row in run_mera("-C", folder, "sql", "SELECT count(DISTINCT id) FROM slices").result
     )
     soak = [run for name, run in runs.items() if name.startswith("soak")]
+    rate = options.requests / (sum(run.seconds for run in soak) + stopping)
     return runs, {
         "lost": answered - stored,
         "answered": answered,
         "memory_mb": memory,
         "memory_growth": round(max(memory[5:]) / max(memory[:5]), 3),
-        "sustained_requests_per_second": round(options.requests / (sum(run.seconds for run in soak) + stopping)),
-        "journal_backlog": waiting,
+        "sustained_requests_per_second": round(rate),
+        "journal_backlog": waiting[-1],
+        "backlogs": waiting,
+        "backlog_seconds": round(max(waiting) / rate, 1),
+        "backlog_growth": round(max(waiting[5:]) / max(1, *waiting[:5]), 3),
     }
 
 

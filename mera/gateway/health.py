@@ -8,13 +8,14 @@ from mera.gateway.metrics import Metrics
 from mera.release.health import health_of
 from mera.release.heartbeats import BEAT_SECONDS, Heart
 from mera.release.live import Live, LiveRecord
+from mera.release.monitor import LatestEvidence
 from mera.workload.folder import Workload
 
 _CHECK_SECONDS = 15
 
 
 def report_health(
-    workload: Workload, url: str, metrics: Metrics, workers: int, stopping: threading.Event
+    workload: Workload, url: str, metrics: Metrics, workers: int, stopping: threading.Event, evidence: LatestEvidence
 ) -> threading.Thread:
     """Gives the thread that writes the last heartbeat, once `stopping` is set."""
     heart = Heart(workload.store, url)
@@ -38,7 +39,8 @@ def report_health(
                 live = LiveRecord(workload.store).read()
             except (OSError, MeraError) as error:
                 troubles.append(str(error))
-            alarms = health_of(workload, None, live, None, troubles).alarms
+            with evidence.reusing():
+                alarms = health_of(workload, None, live, None, troubles).alarms
             metrics.show_alarms((alarm.severity, alarm.kind) for alarm in alarms if alarm.severity != "note")
 
     threading.Thread(target=keep_checking, daemon=True).start()

@@ -14,7 +14,7 @@ from mera.ingest.formats.spans import rename_sessions
 from mera.ingest.journal_import import own_id
 from mera.lake.journal import FORMAT_VERSION, JournalWriter
 from mera.lake.tapes import hidden
-from mera.privacy.detection import detector
+from mera.privacy.detection import Screen, detector
 from mera.privacy.redaction import Redactor
 from mera.workload.folder import Workload
 
@@ -28,6 +28,7 @@ class Recorder:
         self._workload, self._metrics, self._may_wait = workload, metrics, may_wait
         self._journal = JournalWriter(workload.journal)
         self._may_change = detector(workload.settings.privacy.kinds)
+        self._screen = Screen(workload.settings.privacy.kinds)
         # As JSON spells them. A short one is a placeholder such as "none", and would blank ordinary words.
         self._keys = [orjson.dumps(key.decode(errors="replace"))[1:-1] for key in keys if len(key) >= 8]
         self._warned = 0.0
@@ -43,10 +44,7 @@ class Recorder:
             "redacted": [],
         }
         try:
-            line = orjson.dumps(head | parts, option=orjson.OPT_APPEND_NEWLINE)
-            if self._may_change(line) or any(key in line for key in self._keys):
-                line = self._redacted(head, parts)
-            self._journal.append(line)
+            self._journal.append(self._as_it_is(head, parts) or self._redacted(head, parts))
         except Exception as error:
             self._metrics.count("unrecorded")
             self._metrics.set("not_recording", 1)
@@ -67,6 +65,21 @@ class Recorder:
     def _redaction_key(self) -> bytes:
         lake = self._workload.lake
         return lake.key_path.read_bytes() if lake.store.is_remote and not self._may_wait else lake.redaction_key()
+
+    def _as_it_is(self, head: Json, parts: Json) -> bytes | None:
+        """None if it may hold something to redact."""
+        said = parts["request"].copy()
+        tools = orjson.dumps(said.pop("tools")) if said.get("tools") else b""
+        request, response = orjson.dumps(said), orjson.dumps(parts.get("response"))
+        # The facts' names are our own, and `key_chance` reads as the name of a secret.
+        facts = orjson.dumps([*parts.get("facts", {}).values()])
+        if self._screen.in_repeated(tools) or self._screen.in_call(b"\n".join((request, response, facts))):
+            return None
+        if tools:
+            request = b'%b%b"tools":%b}' % (request[:-1], b"," if said else b"", tools)
+        written = {"request": orjson.Fragment(request), "response": orjson.Fragment(response)}
+        line = orjson.dumps(head | parts | written, option=orjson.OPT_APPEND_NEWLINE)
+        return None if any(key in line for key in self._keys) else line
 
     def _redacted(self, head: Json, parts: Json) -> bytes:
         redactor = Redactor(self._redaction_key, self._workload.settings.privacy.kinds)

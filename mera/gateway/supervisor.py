@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mera.core.artifacts import ARTIFACTS
@@ -21,11 +22,12 @@ from mera.gateway.listening import listen, url_of
 from mera.gateway.metrics import SLOT_BYTES, Metrics
 from mera.gateway.teacher import require_teacher
 from mera.gateway.worker import STOP_SECONDS, log_to_stderr, run_worker
+from mera.lake.journal import segments
 from mera.maintenance.replicas import replicate
 from mera.release.controller import Releases, give_up_on_mlflow_soon
 from mera.release.heartbeats import BEAT_SECONDS
 from mera.release.live import LiveRecord
-from mera.release.monitor import act_on
+from mera.release.monitor import LatestEvidence, act_on
 from mera.storage.store import DamagedError, Store
 from mera.tiers.experiences.store import Disabled
 from mera.workload.folder import Workload
@@ -33,6 +35,8 @@ from mera.workload.folder import Workload
 logger = logging.getLogger(__name__)
 _ABSORB_SECONDS, _FOLLOW_SECONDS, _FIRST_SYNC_SECONDS, _REPEAT_SECONDS = 5, 1, 20, 60
 _COPY_SECONDS, _LAKE_WAIT_SECONDS = 0.5, 30
+_ABSORB_BYTES, _JOURNAL_SECONDS = 16 * 2**20, 0.25
+"""With this much in the journal, which is looked at this often, calls don't wait for their usual turn."""
 
 
 def serve(workload: Workload, host: str, port: int, workers: int, announce: Callable[[str], None]) -> None:
@@ -48,7 +52,7 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
     os.environ[SHARED_BY] = str(workers)
     slots, synced = [context.RawArray("c", SLOT_BYTES) for _ in range(workers + 1)], context.RawValue("b", 0)
     metrics, releases = Metrics(slots, workers), Releases(workload)
-    judging = workload
+    judging, evidence = workload, LatestEvidence()
 
     def follow() -> None:
         try:
@@ -68,7 +72,8 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
         nonlocal judging
         with suppress(InputError):  # A person may switch release.mode during a canary, or be halfway through an edit.
             judging = Workload.open(workload.root)
-        act_on(judging, workload.lake.head())
+        with evidence.noting():
+            act_on(judging, workload.lake.head())
 
     def start(index: int) -> Any:
         process = context.Process(target=run_worker, args=(workload.root, listener, slots, index, synced))
@@ -82,10 +87,11 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
                 copy()
             _repeat(copy, _COPY_SECONDS, "not_polling", "A rollback would not arrive", metrics, stopping)
         processes, started = [start(index) for index in range(workers)], time.monotonic()
-        beating = report_health(workload, url_of(host, listener), metrics, workers, stopping)
+        beating = report_health(workload, url_of(host, listener), metrics, workers, stopping, evidence)
         announce(f"{url_of(host, listener)}/v1")
         _repeat(follow, _FOLLOW_SECONDS, "not_following", "MLflow's aliases can't be followed", metrics, stopping)
-        _repeat(absorb, _ABSORB_SECONDS, "not_absorbing", "Calls are waiting in the journal", metrics, stopping)
+        rest = partial(rest_unless_behind, workload.journal, stopping)
+        _repeat(absorb, _ABSORB_SECONDS, "not_absorbing", "Calls are waiting in the journal", metrics, stopping, rest)
         _repeat(judge, _ABSORB_SECONDS, "not_watching", "Live evidence can't be judged", metrics, stopping)
         _repeat(releases.notify, _ABSORB_SECONDS, "not_notifying", "Changes can't be announced", metrics, stopping)
         edits = EditFollower(workload)
@@ -139,9 +145,27 @@ def copy_what_is_live(workload: Workload) -> None:
     workload.lake.redaction_key()
 
 
+def rest_unless_behind(journal: Path, stopping: threading.Event, seconds: float) -> None:
+    """A commit has a fixed cost, so light traffic is gathered for a while. Heavy traffic would outrun the lake."""
+    until = time.monotonic() + seconds
+    while time.monotonic() < until and not stopping.is_set():
+        with suppress(OSError):
+            if sum(segment.size for segment in segments(journal) if segment.is_complete) >= _ABSORB_BYTES:
+                return
+        stopping.wait(_JOURNAL_SECONDS)
+
+
 def _repeat(
-    job: Callable[[], None], seconds: float, gauge: str, trouble: str, metrics: Metrics, stopping: threading.Event
+    job: Callable[[], None],
+    seconds: float,
+    gauge: str,
+    trouble: str,
+    metrics: Metrics,
+    stopping: threading.Event,
+    rest: Callable[[float], None] | None = None,
 ) -> None:
+    """A job's own `rest` may end early. After a failure it waits the whole time."""
+
     def loop() -> None:
         quiet_until = 0.0
         while not stopping.is_set():
@@ -153,6 +177,6 @@ def _repeat(
                 if time.monotonic() > quiet_until:
                     quiet_until = time.monotonic() + _REPEAT_SECONDS
                     logger.error("%s: %s. The gateway goes on serving.", trouble, brief(error))
-            stopping.wait(seconds)
+            (rest if rest and not metrics.get(gauge) else stopping.wait)(seconds)
 
     threading.Thread(target=loop, daemon=True).start()

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -162,7 +162,7 @@ def _written(head: Snapshot, records: Iterable[Json], price: Price, gate_share: 
                 link, row = rows.linked(item)
                 served.add((row["response_id"], link.end))
                 # Its own id keeps it apart from a repeat. The alias lets the agent's own record of it be known.
-                link = replace(link, id=item.served["id"], alias=item.served.get("alias") or link.id)
+                link.id, link.alias = item.served["id"], item.served.get("alias") or link.id
                 writer.add_call(link, row | _serving(item.served, row, price), is_distinct=True)
             elif isinstance(item, Call):
                 told.append(rows.linked(item))
@@ -206,12 +206,15 @@ def _read(record: Json, reading: Reading) -> Iterable[Item]:
         item = Call(origin, item.request, answer.message, answer.model, answer.usage, item.reason)
     if isinstance(item, Call):
         item.defect, item.served = facts["cut"] or item.defect, facts | {"id": record["id"]}
+        # Unless the response's id is random, a call's id holds its tape's name, which the journal has hidden.
+        if record.get("tape") and "alias" not in facts and not is_random(origin.response_id or ""):
+            item.served["alias"] = own_id(record["request"], record["response"], record["time"])
     return [item]
 
 
 def _serving(facts: Json, row: Json, price: Price) -> Json:
-    usage = Usage(row["input_tokens"], row["output_tokens"], row["cached_tokens"])
-    usage = replace(usage, cache_write_tokens=row.get("cache_write_tokens") or 0)
+    written = row["cache_write_tokens"]
+    usage = Usage(row["input_tokens"], row["output_tokens"], row["cached_tokens"], cache_write_tokens=written)
     costs = facts["student_cost"], price(usage, row["model"]) if facts["served_by"] == "teacher" else 0
     kept = {key: facts[key] for key in ("id", "served_by", "route", "reason", "state", "version", "key_chance", "api")}
     if row["api"] == FUNCTIONS:  # It has no path of its own.

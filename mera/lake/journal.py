@@ -90,11 +90,13 @@ class Segment:
         with self.path.open("rb", 2**16) as file:
             for line in file:
                 # A line that was cut short is of a call whose reply was never sent, or was marked as unrecorded.
-                with suppress(orjson.JSONDecodeError):
+                try:
                     record = orjson.loads(line)
-                    if record["format_version"] > FORMAT_VERSION:
-                        raise MeraError(f"{self.path} was written by a newer gateway. Upgrade mera-ops.")
-                    yield record
+                except orjson.JSONDecodeError:
+                    continue
+                if record["format_version"] > FORMAT_VERSION:
+                    raise MeraError(f"{self.path} was written by a newer gateway. Upgrade mera-ops.")
+                yield record
 
 
 def segments(folder: Path) -> Iterator[Segment]:

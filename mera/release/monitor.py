@@ -1,10 +1,12 @@
 """Gather what the gateway has seen of the canary and the champion, and act on it."""
 
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from mera.core.errors import MeraError
@@ -98,6 +100,44 @@ _DIFFERENCES = f"""
 SELECT tape_id, wrong::INT - teacher_disagrees::INT FROM audited WHERE wrong IS NOT NULL
 ORDER BY timestamp DESC LIMIT {_MOST_TAPES}
 """
+_FRESH_SECONDS = 15
+_Gathering = Callable[[object, Callable[[], Evidence]], Evidence]
+_gathering: ContextVar[_Gathering | None] = ContextVar("gathering", default=None)
+
+
+class LatestEvidence:
+    """What a gateway's judge has just gathered, so that its check of health need not gather the same again."""
+
+    def __init__(self) -> None:
+        self._noted: list[tuple[object, float, Evidence]] = []
+
+    def noting(self) -> AbstractContextManager[None]:
+        """Within it, evidence is always gathered afresh."""
+        return self._through(self._note)
+
+    def reusing(self) -> AbstractContextManager[None]:
+        """Within it, evidence may be some seconds old, so nothing may act on it."""
+        return self._through(self._reuse)
+
+    @contextmanager
+    def _through(self, gathering: _Gathering) -> Iterator[None]:
+        token = _gathering.set(gathering)
+        try:
+            yield
+        finally:
+            _gathering.reset(token)
+
+    def _note(self, subject: object, gather: Callable[[], Evidence]) -> Evidence:
+        evidence, now = gather(), time.monotonic()
+        others = [noted for noted in self._noted if noted[0] != subject and now - noted[1] < _FRESH_SECONDS]
+        self._noted = [*others, (subject, now, evidence)]
+        return evidence
+
+    def _reuse(self, subject: object, gather: Callable[[], Evidence]) -> Evidence:
+        since = time.monotonic() - _FRESH_SECONDS
+        return (
+            next((found for about, when, found in self._noted if about == subject and when > since), None) or gather()
+        )
 
 
 def watch(workload: Workload) -> str:
@@ -196,6 +236,19 @@ def _gather(
     teacher_has_the_rest: bool = False,
 ) -> Evidence:
     """`stepped` is given for a canary. A champion is judged by its audits and the teacher's refusals alone."""
+    subject = released, since, stepped, teacher_has_the_rest
+    gather = partial(_from_the_lake, workload, snapshot, *subject)
+    return gathering(subject, gather) if (gathering := _gathering.get()) else gather()
+
+
+def _from_the_lake(
+    workload: Workload,
+    snapshot: Snapshot,
+    released: Released,
+    since: datetime | None,
+    stepped: datetime | None,
+    teacher_has_the_rest: bool,
+) -> Evidence:
     report, settings = workload.report(released.report_id), workload.settings.release
     start = since.replace(tzinfo=None) if since else datetime.min  # noqa: DTZ901
     scope = {"version": released.version, "since": start}

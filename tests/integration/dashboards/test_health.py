@@ -10,6 +10,7 @@ from mera.gateway import health as reporting
 from mera.gateway.metrics import Metrics
 from mera.release.controller import Releases
 from mera.release.heartbeats import Heartbeat, heartbeats
+from mera.release.monitor import LatestEvidence
 from tests.helpers import mera, mera_json
 from tests.integration.dashboards.rig import in_process, words
 from tests.integration.release.test_canary import answer, start  # noqa: F401
@@ -29,7 +30,7 @@ def told(workload, loop, monkeypatch):
         urgent = [alarm for alarm in status["alarms"] if alarm["severity"] != "note"]
         show = metrics.show_alarms
         monkeypatch.setattr(metrics, "show_alarms", lambda alarms: (show(alarms), stopping.set()))
-        reporting.report_health(workload, "", metrics, 0, stopping).join(60)
+        reporting.report_health(workload, "", metrics, 0, stopping, LatestEvidence()).join(60)
         shown = {
             line.split('"')[1] for line in metrics.exposition().decode().splitlines() if line.startswith("mera_al")
         }
@@ -100,7 +101,7 @@ def test_a_gateway_reports_its_recent_counts_and_its_stop(workload):
     for status in ("200", "200", "502", "429"):
         metrics.count("responses", status)
     metrics.count("calls", "teacher", "fallback", "student timed out")
-    beating = reporting.report_health(workload, "http://here", metrics, 0, stopping)
+    beating = reporting.report_health(workload, "http://here", metrics, 0, stopping, LatestEvidence())
     while not heartbeats(workload.store):
         time.sleep(0.01)
     (first,) = heartbeats(workload.store)
