@@ -1,6 +1,6 @@
 """Training, replay and serving against TRL, transformers and llama.cpp, side by side on two logs.
 
-It takes about 15 minutes on two cores, and needs the machine to itself. The comparison on CUDA has not been run.
+It takes about 25 minutes on two cores, and needs the machine to itself. The comparison on CUDA has not been run.
 """
 
 import argparse
@@ -22,11 +22,13 @@ KEYS = (
     "train_busy",
     "train_same_tokens",
     "train_default",
+    "train_low_precision",
     "train_efficiency",
     "replay_same_tokens",
     "serve_vs_llama_cpp",
+    "serve_vs_llama_cpp_8_bits",
 )
-GROUPS = ("efficiency", "train", "busy", "replay", "serve")
+GROUPS = ("efficiency", "quality", "train", "busy", "replay", "serve")
 LOGS = ("snips", "multi_turn")
 
 Part = tuple[str, Callable[[], Json]]
@@ -34,19 +36,23 @@ Part = tuple[str, Callable[[], Json]]
 
 def parts(log: str, base: Path, folder: Path, options: argparse.Namespace, figures: Json) -> Iterator[Part]:
     """In running order. A part may read the `figures` of those before it."""
-    from benchmarks import speed_gpu, speed_replay, speed_serve, speed_traffic, speed_train
+    from benchmarks import speed_gpu, speed_quality, speed_replay, speed_serve, speed_traffic, speed_train
 
     traffic = speed_traffic.load(options.data / speed_traffic.SNIPS if log == "snips" else None, base)
-    adapter, only = folder / f"{log}-adapter", set(options.only or GROUPS)
+    adapters, only = folder / log, set(options.only or GROUPS)
+    adapter = adapters / speed_train.precisions()[-1]
     if options.gpu:
         yield "gpu", lambda: speed_gpu.compare(base, traffic.logged_batch)
         return
     if "busy" in only:
-        yield "busy", lambda: speed_train.beside_a_busy_process(base, traffic.examples, options.train_seconds, adapter)
+        busy = adapters / "busy"
+        yield "busy", lambda: speed_train.beside_a_busy_process(base, traffic.examples, options.busy_seconds, busy)
     if only & {"efficiency", "train"} or not adapter.exists():
-        yield "efficiency", lambda: speed_train.default_run(base, traffic.examples, options.train_seconds, adapter)
+        yield "efficiency", lambda: speed_train.default_runs(base, traffic.examples, options.train_examples, adapters)
+    if "quality" in only:
+        yield "quality", lambda: speed_quality.compare(base, adapters, traffic.unseen)
     if "train" in only:
-        yield "train", lambda: speed_train.compare(base, traffic.logged_batch, figures.get("default_training"))
+        yield "train", lambda: speed_train.compare(base, traffic.logged_batch, figures["default_training"])
     if "replay" in only:
         yield "replay", lambda: speed_replay.on_logged_prompts(base, adapter, traffic.held_out)
         yield "replay_default", lambda: speed_replay.on_default_prompts(base, adapter, traffic.held_out)
@@ -75,7 +81,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--student", default=CPU_STUDENT)
     parser.add_argument("--log", choices=LOGS)
     parser.add_argument("--only", choices=GROUPS, action="append", help="May be repeated. train includes efficiency.")
-    parser.add_argument("--train-seconds", type=float, default=60, help="Of the default run.")
+    parser.add_argument("--train-examples", type=int, default=400, help="Of each default run.")
+    parser.add_argument("--busy-seconds", type=float, default=30, help="Of training alone, and beside a busy process.")
     parser.add_argument("--keep", type=Path, help="A folder for the adapters. Replay and serve reuse those in it.")
     parser.add_argument("--gpu", action="store_true", help="Only compare training, on CUDA at 1.5B parameters.")
     return parser.parse_args()

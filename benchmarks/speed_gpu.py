@@ -38,13 +38,13 @@ def compare(student: Path, batch: Sequence[Example]) -> Json:
         base = Path(scratch)
         AutoTokenizer.from_pretrained(student).save_pretrained(base)
         AutoModelForCausalLM.from_config(LlamaConfig(**_SHAPE), dtype=torch.bfloat16).save_pretrained(base)
-        ours, our_figures = _watched(partial(our_steps, base, batch, _STEPS))
+        ours, our_figures = _watched(partial(our_steps, base, batch, _STEPS, torch.bfloat16))
         tried = {}
         for size in _MICRO_BATCHES:
             with suppress(torch.OutOfMemoryError):
                 tried[size] = _watched(partial(trainer_steps, base, batch, size, _STEPS, torch.bfloat16))
     theirs, their_figures = tried[size := min(tried, key=lambda size: tried[size][0].seconds)]
-    require_same_loss(ours, theirs, 2e-2)
+    require_same_loss(ours, theirs, torch.bfloat16)
     figures = {"card": torch.cuda.get_device_name(), "mera": our_figures, "trainer": their_figures}
     return {"gpu_train_same_tokens": theirs.seconds / ours.seconds, "gpu": figures | {"trainer_micro_batch": size}}
 

@@ -1,4 +1,4 @@
-"""One request at a time, against llama.cpp's server on the same merged float32 weights."""
+"""One request at a time, against llama.cpp's server on the same merged weights, in float32 and at 8 bits."""
 
 import asyncio
 import json
@@ -18,10 +18,11 @@ import torch
 
 from benchmarks.running import free_port, serving
 from benchmarks.speed_replay import LIMITS, merged
-from benchmarks.speed_sides import isolated, share_equal
+from benchmarks.speed_sides import as_a_gateway, isolated, share_equal
 from benchmarks.speed_traffic import Prompts
 from mera.core.values import Json
 from mera.models.tokens import ChatTokenizer
+from mera.models.weights import backend_name, is_native
 from mera.tiers.decoder.backends.local import LocalModel
 from tests.unit.tiers.decoder.llama import convert_base
 
@@ -72,18 +73,30 @@ class Server:
 
 
 def compare(base: Path, adapter: Path, prompts: Prompts) -> Json:
-    if not shutil.which(_PROGRAM):
+    if not (program := shutil.which(_PROGRAM)):
         return {"serving": {"skipped": f"{_PROGRAM} is not on PATH. It is in conda-forge's llama.cpp."}}
-    tokenizer, prompts = ChatTokenizer(base), prompts.first(_WARM_UP + _TIMED)
+    prompts = prompts.first(_WARM_UP + _TIMED)
     with tempfile.TemporaryDirectory() as scratch:
         isolated(write_model, base, adapter, model := Path(scratch) / "merged.gguf")
-        probed = _probe(model, [tokenizer.prompt(chat) for chat in prompts.first(_WARM_UP).chats()])
-        flags = min(probed, key=probed.__getitem__)
-        figures, our_mb = isolated(_alternate, base, adapter, prompts, model, flags)
+        ratio, figures = _compare_on(base, adapter, prompts, model, backend_name())
+        found = {"serve_vs_llama_cpp": ratio, "serving": figures}
+        if is_native(torch.int8):
+            quantize, rounded = Path(program).resolve().with_name("llama-quantize"), model.with_name("q8.gguf")
+            subprocess.run([quantize, model, rounded, "Q8_0"], check=True, capture_output=True)
+            ratio, figures = _compare_on(base, adapter, prompts, rounded, backend_name(torch.int8))
+            found |= {"serve_vs_llama_cpp_8_bits": ratio, "serving_8_bits": figures}
+    return found
+
+
+def _compare_on(base: Path, adapter: Path, prompts: Prompts, model: Path, backend: str) -> tuple[float, Json]:
+    tokenizer = ChatTokenizer(base)
+    probed = _probe(model, [tokenizer.prompt(chat) for chat in prompts.first(_WARM_UP).chats()])
+    flags = min(probed, key=probed.__getitem__)
+    figures, our_mb = as_a_gateway(_alternate, base, adapter, prompts, model, flags, backend)
     ours, theirs = figures["mera"], figures["llama_cpp"]
     ours["peak_mb"] = our_mb
     theirs |= {"flags": flags, "probed_mean_seconds": probed}
-    return {"serve_vs_llama_cpp": theirs["median_seconds"] / ours["median_seconds"], "serving": figures}
+    return theirs["median_seconds"] / ours["median_seconds"], figures
 
 
 def write_model(base: Path, adapter: Path, path: Path) -> None:
@@ -121,12 +134,14 @@ def _probe(model: Path, rows: Sequence[list[int]]) -> dict[str, float]:
     return probed
 
 
-def _alternate(base: Path, adapter: Path, prompts: Prompts, model: Path, flags: str) -> Json:
-    tokenizer, student = ChatTokenizer(base), LocalModel(base, adapter, LIMITS)
-    ours, theirs, their_mb = [], [], 0.0
+def _alternate(base: Path, adapter: Path, prompts: Prompts, model: Path, flags: str, backend: str) -> Json:
+    tokenizer, student = ChatTokenizer(base), LocalModel(base, adapter, LIMITS, backend=backend)
+    if student.backend != backend:
+        raise RuntimeError(f"The student runs on {student.backend}, and not on {backend}.")
+    ours, theirs, their_mb, our_mb = [], [], 0.0, 0.0
 
     async def run(server: Server) -> None:
-        nonlocal their_mb
+        nonlocal their_mb, our_mb
         try:
             for chat in prompts.chats():
                 with server.frozen():
@@ -135,6 +150,7 @@ def _alternate(base: Path, adapter: Path, prompts: Prompts, model: Path, flags: 
                     await asyncio.sleep(_SETTLE_SECONDS)  # For our own threads to stop spinning.
                 theirs.append(server.complete(tokenizer.prompt(chat)))
                 their_mb = max(their_mb, server.process.memory_info().rss / 1e6)
+                our_mb = max(our_mb, psutil.Process().memory_info().rss / 1e6)
         finally:
             await student.close()
 
@@ -151,7 +167,7 @@ def _alternate(base: Path, adapter: Path, prompts: Prompts, model: Path, flags: 
         "finished_answers": fmean(answer.finished for answer in answers),
         "prompt_tokens": fmean(answer.input_tokens for answer in answers),
         "answer_tokens": fmean(answer.output_tokens for answer in answers),
-        "mera": {"median_seconds": median(our_seconds), "mean_seconds": fmean(our_seconds)},
+        "mera": {"median_seconds": median(our_seconds), "mean_seconds": fmean(our_seconds), "resident_mb": our_mb},
         "llama_cpp": {
             "median_seconds": median(their_seconds),
             "mean_seconds": fmean(their_seconds),

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
+from mera.core.cores import size_thread_pools
+
 T = TypeVar("T")
 
 
@@ -17,6 +19,16 @@ def isolated(work: Callable[..., T], *arguments: Any) -> tuple[T, float]:
     context.set_forkserver_preload(["torch", "peft", "transformers.models.llama.modeling_llama"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_measured, work, arguments).result()
+
+
+def as_a_gateway(work: Callable[..., T], *arguments: Any) -> tuple[T, float]:
+    """As `isolated`, with the thread pools of a gateway's worker, which torch reads as it is imported."""
+    size_thread_pools(for_serving=True)
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_measured, work, arguments).result()
+    finally:
+        size_thread_pools()
 
 
 def tune_allocator() -> None:

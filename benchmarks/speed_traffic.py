@@ -52,6 +52,8 @@ class Prompts:
 class Traffic:
     examples: list[Example]
     """The train split in the default rendering, every prompt with its full skill."""
+    unseen: list[Example]
+    """The calibrate split, likewise."""
     logged_batch: list[Example]
     held_out: Prompts
     """Distinct requests, a tape's together and in order."""
@@ -62,13 +64,15 @@ def load(log: Path | None, base: Path) -> Traffic:
     data, tokenizer = _dataset(log), ChatTokenizer(base)
     train = Verifiers().verify_recorded(data.splits["train"])
     book = build_skillbook(train, data, SkillSettings(), tokenizer.count)
-    examples = select_examples(train, book, tokenizer, StudentSettings().limits(tokenizer.context_tokens)).examples
+    limits, calibrate = StudentSettings().limits(tokenizer.context_tokens), data.splits["calibrate"]
+    examples = select_examples(train, book, tokenizer, limits).examples
+    unseen = select_examples(Verifiers().verify_recorded(calibrate), book, tokenizer, limits).examples
     learned = {example.slice_id for example in examples}
     batch = _by_tape([slice for slice, _ in train if slice.id in learned])[:BATCH]
     known = (slice.request for slice in _by_tape(data.splits["report"]) if book.match(slice.request))
     distinct = {logged_text(request): request.body for request in known}
     logged_batch = [_logged_example(slice, tokenizer) for slice in batch]
-    return Traffic(examples, logged_batch, Prompts(book.model_dump_json(), list(distinct.values())))
+    return Traffic(examples, unseen, logged_batch, Prompts(book.model_dump_json(), list(distinct.values())))
 
 
 def logged_chat(request: Request) -> Chat:

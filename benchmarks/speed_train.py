@@ -1,20 +1,24 @@
 """Training on the CPU: against TRL's SFTTrainer, and against the machine's matrix-multiply rate."""
 
+import random
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from transformers import AutoConfig
 
 from benchmarks.speed_flops import matmul_rates, useful_flops
 from benchmarks.speed_sides import isolated, tune_allocator
 from benchmarks.speed_trainers import Steps, our_steps, require_same_loss, trl_step
 from mera.core.values import Json
+from mera.models.weights import is_native
+from mera.tiers.decoder.train.packing import shuffled_steps
 from mera.tiers.decoder.train.settings import TrainSettings
 from mera.tiers.decoder.train.sft import train_adapter
 from mera.tiers.decoder.train.tokenized import Example
@@ -24,35 +28,48 @@ Choice = tuple[int, bool]
 # One logged prompt already fills the matrix products, and each more in a micro-batch costs gigabytes.
 _CHOICES: tuple[Choice, ...] = ((1, False), (2, False), (2, True))
 _OUR_STEPS = 3
-_probed: dict[Path, dict[Choice, float]] = {}
+_RATE = "examples_per_second"
+_probed: dict[torch.dtype, dict[Choice, float]] = {}
 
 
-def default_run(base: Path, examples: Sequence[Example], seconds: float, adapter: Path) -> Json:
+def default_runs(base: Path, examples: Sequence[Example], count: int, adapters: Path) -> Json:
+    """The same steps in each precision that this CPU has. Each adapter is left in a folder of that name."""
+    chosen = [example for step in islice(shuffled_steps(examples, 1, random.Random(0)), count) for example in step]
+    config, runs = AutoConfig.from_pretrained(base), dict[str, Json]()
     before, _ = isolated(matmul_rates)
-    (steps, elapsed, loss), peak_mb = isolated(_train, base, examples, seconds, adapter)
-    after, _ = isolated(matmul_rates)
-    rates = {library: max(before[library], after[library]) for library in before}
-    config, seen = AutoConfig.from_pretrained(base), [example for step in steps for example in step]
-    useful = sum(useful_flops(step, config, TrainSettings().rank) for step in steps) / elapsed
-    return {
-        "train_efficiency": useful / max(rates.values()),
-        "default_training": {
-            "examples_per_second": len(seen) / elapsed,
-            "useful_gflops": useful / 1e9,
-            "matmul_gflops": {library: rate / 1e9 for library, rate in rates.items()},
+    for name in precisions():
+        settings = TrainSettings(epochs=1, low_precision=name != "float32")
+        (steps, elapsed, loss), peak_mb = isolated(_train, base, chosen[:count], settings, adapters / name)
+        seen = [example for step in steps for example in step]
+        runs[name] = {
+            _RATE: len(seen) / elapsed,
+            "useful_gflops": sum(useful_flops(step, config, settings.rank) for step in steps) / elapsed / 1e9,
             "examples": len(seen),
-            "steps": len(steps),
-            "seconds": elapsed,
             "loss": loss,
             **_lengths(seen),
             "peak_mb": peak_mb,
-        },
+        }
+    after, _ = isolated(matmul_rates)
+    rates, plain = {library: max(before[library], after[library]) / 1e9 for library in before}, runs["float32"]
+    low = runs.get("bfloat16")
+    return {
+        "train_low_precision": low and low[_RATE] / plain[_RATE],
+        "train_efficiency": plain["useful_gflops"] / max(rates.values()),
+        "default_training": runs,
+        "matmul_gflops": rates,
     }
 
 
+def precisions() -> list[str]:
+    """Those that this CPU trains in. The default comes last."""
+    return ["float32", *["bfloat16"] * is_native(torch.bfloat16)]
+
+
 def beside_a_busy_process(base: Path, examples: Sequence[Example], seconds: float, adapter: Path) -> Json:
+    settings = TrainSettings(max_minutes=seconds / 60, epochs=1)
+
     def rate() -> float:
-        (steps, elapsed, _), _ = isolated(_train, base, examples, seconds, adapter)
+        (steps, elapsed, _), _ = isolated(_train, base, examples, settings, adapter)
         return sum(map(len, steps)) / elapsed
 
     alone = rate()
@@ -64,40 +81,48 @@ def beside_a_busy_process(base: Path, examples: Sequence[Example], seconds: floa
     return {"train_busy": busy / alone, "examples_per_second": {"alone": alone, "busy": busy}}
 
 
-def compare(base: Path, batch: Sequence[Example], default: Json | None) -> Json:
-    """`default` holds the default run's figures. TRL is probed once, on the first log."""
-    ours, our_mb = isolated(our_steps, base, batch, _OUR_STEPS)
-    print(f"  mera takes {ours.seconds:.2f} s a step. Timing TRL.", flush=True)
-    if base not in _probed:
-        _probed[base], _ = isolated(_probe_trl, base, batch)
-    micro_batch, padding_free = max(probed := _probed[base], key=probed.__getitem__)
-    theirs, their_mb = isolated(_warm_trl_step, base, batch, (micro_batch, padding_free))
-    require_same_loss(ours, theirs, 1e-3)
-    their_rate = len(batch) / theirs.seconds
+def compare(base: Path, batch: Sequence[Example], default: Json) -> Json:
+    """`default` holds the default runs' figures. Each ratio has both sides in one precision."""
+    compared = {name: _compare_in(base, batch, name) for name in precisions()}
+    same = {name: sides["mera"][_RATE] / sides["trl"][_RATE] for name, sides in compared.items()}
+    ratios = {name: default[name][_RATE] / sides["trl"][_RATE] for name, sides in compared.items()}
     return {
-        "train_same_tokens": theirs.seconds / ours.seconds,
-        "train_default": default and default["examples_per_second"] / their_rate,
-        "logged_training": {
-            **_lengths(batch),
-            "mera": {"examples_per_second": len(batch) / ours.seconds, "loss": ours.loss, "peak_mb": our_mb},
-            "trl": {
-                "examples_per_second": their_rate,
-                "loss": theirs.loss,
-                "peak_mb": their_mb,
-                "micro_batch": micro_batch,
-                "padding_free": padding_free,
-                "probed_tokens_per_second": {f"{n}{' padding-free' * free}": r for (n, free), r in probed.items()},
-            },
+        "train_same_tokens": same[precisions()[-1]],
+        "train_default": ratios[precisions()[-1]],
+        "train_same_tokens_float32": same["float32"],
+        "train_default_float32": ratios["float32"],
+        "logged_training": _lengths(batch) | compared,
+    }
+
+
+def _compare_in(base: Path, batch: Sequence[Example], precision: str) -> Json:
+    """TRL is probed once, on the first log."""
+    dtype = getattr(torch, precision)
+    ours, our_mb = isolated(our_steps, base, batch, _OUR_STEPS, dtype)
+    print(f"  In {precision}, mera takes {ours.seconds:.2f} s a step. Timing TRL.", flush=True)
+    if dtype not in _probed:
+        _probed[dtype], _ = isolated(_probe_trl, base, batch, dtype)
+    micro_batch, padding_free = max(probed := _probed[dtype], key=probed.__getitem__)
+    theirs, their_mb = isolated(_warm_trl_step, base, batch, (micro_batch, padding_free), dtype)
+    require_same_loss(ours, theirs, dtype)
+    return {
+        "mera": {_RATE: len(batch) / ours.seconds, "loss": ours.loss, "peak_mb": our_mb},
+        "trl": {
+            _RATE: len(batch) / theirs.seconds,
+            "loss": theirs.loss,
+            "peak_mb": their_mb,
+            "micro_batch": micro_batch,
+            "padding_free": padding_free,
+            "probed_tokens_per_second": {f"{n}{' padding-free' * free}": r for (n, free), r in probed.items()},
         },
     }
 
 
 def _train(
-    base: Path, examples: Sequence[Example], seconds: float, adapter: Path
+    base: Path, examples: Sequence[Example], settings: TrainSettings, adapter: Path
 ) -> tuple[list[list[Example]], float, float]:
     """The steps after the first, their time, and the last loss."""
     marks: list[tuple[float, int]] = []
-    settings = TrainSettings(max_minutes=seconds / 60, epochs=1)
     done = train_adapter(
         base, examples, settings, adapter, lambda now: marks.append((time.perf_counter(), now.examples))
     )
@@ -107,26 +132,26 @@ def _train(
     if len(met) != done.examples:
         raise RuntimeError(f"Training met {done.examples} examples and names {len(met)}, so its work can't be counted.")
     if len(marks) < 2:
-        raise RuntimeError(f"{seconds} seconds allowed only the warm-up step. Raise --train-seconds.")
+        raise RuntimeError("Training took only its warm-up step. Raise --busy-seconds or --train-examples.")
     return [met[start:end] for (_, start), (_, end) in pairwise(marks)], marks[-1][0] - marks[0][0], done.loss
 
 
-def _probe_trl(base: Path, batch: Sequence[Example]) -> dict[Choice, float]:
+def _probe_trl(base: Path, batch: Sequence[Example], dtype: torch.dtype) -> dict[Choice, float]:
     """Tokens per second, on two examples of middling length."""
-    _warm_up_trl(base, batch[0])
+    _warm_up_trl(base, batch[0], dtype)
     pair = sorted(batch, key=lambda example: len(example.inputs))[len(batch) // 2 - 1 :][:2]
     tokens = sum(len(example.inputs) for example in pair)
-    return {choice: tokens / trl_step(base, pair, *choice).seconds for choice in _CHOICES}
+    return {choice: tokens / trl_step(base, pair, *choice, dtype).seconds for choice in _CHOICES}
 
 
-def _warm_trl_step(base: Path, batch: Sequence[Example], choice: Choice) -> Steps:
-    _warm_up_trl(base, batch[0])
-    return trl_step(base, batch, *choice)
+def _warm_trl_step(base: Path, batch: Sequence[Example], choice: Choice, dtype: torch.dtype) -> Steps:
+    _warm_up_trl(base, batch[0], dtype)
+    return trl_step(base, batch, *choice, dtype)
 
 
-def _warm_up_trl(base: Path, example: Example) -> None:
+def _warm_up_trl(base: Path, example: Example, dtype: torch.dtype) -> None:
     tune_allocator()
-    trl_step(base, [replace(example, prompt=example.prompt[-32:])], 1, False)
+    trl_step(base, [replace(example, prompt=example.prompt[-32:])], 1, False, dtype)
 
 
 def _lengths(examples: Sequence[Example]) -> Json:

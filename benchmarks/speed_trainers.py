@@ -32,8 +32,8 @@ class Steps:
     """Per answer token, at the first step."""
 
 
-def our_steps(base: Path, batch: Sequence[Example], count: int) -> Steps:
-    settings = TrainSettings(epochs=count, batch_size=len(batch), rank=RANK)
+def our_steps(base: Path, batch: Sequence[Example], count: int, dtype: torch.dtype) -> Steps:
+    settings = TrainSettings(epochs=count, batch_size=len(batch), rank=RANK, low_precision=dtype != torch.float32)
     reports: list[tuple[float, Training]] = []
     with tempfile.TemporaryDirectory() as output:
         train_adapter(base, batch, settings, Path(output), lambda now: reports.append((time.perf_counter(), now)))
@@ -42,7 +42,7 @@ def our_steps(base: Path, batch: Sequence[Example], count: int) -> Steps:
     return Steps(median(end - start for (start, _), (end, _) in pairwise(reports)), reports[0][1].loss)
 
 
-def trl_step(base: Path, batch: Sequence[Example], micro_batch: int, padding_free: bool) -> Steps:
+def trl_step(base: Path, batch: Sequence[Example], micro_batch: int, padding_free: bool, dtype: torch.dtype) -> Steps:
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -50,14 +50,14 @@ def trl_step(base: Path, batch: Sequence[Example], micro_batch: int, padding_fre
         settings = SFTConfig(
             **_arguments(output, len(batch), micro_batch, 1),
             use_cpu=True,
-            bf16=False,
+            bf16=dtype == torch.bfloat16,
             loss_type="nll",
             max_length=None,
             padding_free=padding_free,
             dataset_kwargs={"skip_prepare_dataset": True},
         )
         trainer = SFTTrainer(
-            _adapted(base, torch.float32),
+            _adapted(base, dtype),
             settings,
             train_dataset=Dataset.from_list(_rows(batch)),
             processing_class=AutoTokenizer.from_pretrained(base),
@@ -77,8 +77,8 @@ def trainer_steps(base: Path, batch: Sequence[Example], micro_batch: int, count:
         return _timed(Trainer(_adapted(base, dtype), settings, data_collator=collator, train_dataset=_rows(batch)))
 
 
-def require_same_loss(ours: Steps, theirs: Steps, tolerance: float) -> None:
-    if not math.isclose(ours.loss, theirs.loss, rel_tol=tolerance):
+def require_same_loss(ours: Steps, theirs: Steps, dtype: torch.dtype) -> None:
+    if not math.isclose(ours.loss, theirs.loss, rel_tol=1e-3 if dtype == torch.float32 else 2e-2):
         raise RuntimeError(f"The losses differ, so the two did not do the same work: ours {ours}, theirs {theirs}.")
 
 

@@ -114,22 +114,26 @@ class _OnWorkers(DecoderBackend):
 
 
 class _Spread:
+    backend: str
+
     def __init__(self, actors: Sequence[Any]) -> None:
         self._actors, self._sent = actors, [0] * len(actors)
         self.lost: Exception | None = None
         try:
-            backends = set(ray.get([actor.backend.remote() for actor in actors], timeout=_START_SECONDS))
+            machines: list[Machine] = ray.get([actor.machine.remote() for actor in actors], timeout=_START_SECONDS)
         except ray.exceptions.GetTimeoutError:
             raise MeraError(f"Ray has no room for {len(actors)} workers now. Lower services.workers.") from None
-        if len(backends) > 1:
-            raise MeraError(f"Ray's workers run on {' and '.join(sorted(backends))}, and a state is judged on one.")
-        (self.backend,) = backends
-        machines: list[Machine] = ray.get([actor.machine.remote() for actor in actors])
         self.machine = max(machines, key=lambda machine: machine.dollars_per_hour)
 
     def load(self, spec: TierSpec, adapter: Place) -> "_Spread":
         if damage := next(filter(None, ray.get([actor.load.remote(spec, adapter) for actor in self._actors])), None):
             raise BrokenStateError(damage)
+        if len(backends := set(ray.get([actor.backend.remote() for actor in self._actors]))) > 1:
+            raise MeraError(
+                f"Ray's workers run on {' and '.join(sorted(backends))}, and a state is judged on one. "
+                "Use workers of one kind, or on CPUs set student.low_precision = false."
+            )
+        (self.backend,) = backends
         return self
 
     async def complete(self, chat: Chat, /) -> Completion:
@@ -158,7 +162,7 @@ class _Replayer:
         torch.set_num_threads(self._cores)
 
     async def backend(self) -> str:
-        return backend_name()
+        return self._model.backend
 
     async def machine(self) -> Machine:
         return Machine.here(backend_name(), self._cores)

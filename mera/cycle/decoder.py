@@ -10,7 +10,7 @@ from mera.cycle.training_data import lessons_for, practice_for
 from mera.cycle.training_jobs import grpo_job, sft_job
 from mera.gate.calibration import Calibration, calibrate
 from mera.gate.cycles import TrainingFacts, TrialFacts
-from mera.models.weights import backend_name
+from mera.models.weights import serving_backend
 from mera.tiers.decoder.tier import decoder_spec, retrained
 from mera.tiers.decoder.train.checkpoint import Checkpoint, Training
 from mera.tiers.decoder.train.settings import GrpoResult, TrainSettings
@@ -59,7 +59,8 @@ def _train(rounds: Rounds, executor: Executor, skills: SkillBookRevision, settin
     done = Training.model_validate_json(metrics["result"])
     is_cut = done.examples < len(lessons.examples)
     progress.report(_TRAINING, 1, done.summary + f"; time ran out before all {len(lessons.examples):,}" * is_cut)
-    spec = decoder_spec(plan.base, plan.limits, backend_name(), metrics["adapter_files"], done.probe)
+    backend = serving_backend(rounds.settings.student.low_precision)
+    spec = decoder_spec(plan.base, plan.limits, backend, metrics["adapter_files"], done.probe)
     facts = TrainingFacts(
         student=plan.base.name,
         backend=done.backend,

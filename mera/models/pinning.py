@@ -31,6 +31,9 @@ class StudentSettings(Record, frozen=True):
     revision: str = Field("main", description="The model's branch, tag or commit. A state pins the commit.")
     max_prompt_tokens: int = Field(1536, ge=16, description="Longer prompts go to the teacher.")
     max_answer_tokens: int = Field(192, ge=4, description="An answer that runs longer is dropped.")
+    low_precision: bool = Field(
+        True, description="Judge and serve a new decoder in int8, on a CPU that has instructions for it."
+    )
 
     def limits(self, context_tokens: int) -> Limits:
         """The settings, brought within what the model can hold."""

@@ -11,18 +11,35 @@ from transformers import AutoModelForCausalLM
 from mera.core.errors import InputError, brief
 from mera.core.processes import return_freed_memory
 
+_INSTRUCTIONS = {torch.bfloat16: ("avx512_bf16", "amx_bf16"), torch.int8: ("avx512_vnni", "avx_vnni")}
+
 
 def best_device() -> tuple[torch.device, torch.dtype]:
     if torch.cuda.is_available():
         # A card from before Ampere can only emulate bf16, which is slower than float32.
-        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.device("cuda"), torch.bfloat16 if is_native else torch.float32
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.device("cuda"), torch.bfloat16 if has_bf16 else torch.float32
     return torch.device("cpu"), torch.float32
 
 
-def backend_name() -> str:
+def backend_name(products: torch.dtype | None = None) -> str:
+    """`products` is their precision, where it is not that of the loaded weights."""
     device, dtype = best_device()
-    return f"{device.type}/{str(dtype).removeprefix('torch.')}"
+    return f"{device.type}/{str(products or dtype).removeprefix('torch.')}"
+
+
+def is_native(dtype: torch.dtype) -> bool:
+    """Whether models run on the CPU, and it has instructions for products in `dtype`.
+
+    Without them bf16 is slower than float32, and the sums of int8 products overflow.
+    """
+    capabilities = torch.cpu.get_capabilities()
+    return best_device() == (torch.device("cpu"), torch.float32) and any(map(capabilities.get, _INSTRUCTIONS[dtype]))
+
+
+def serving_backend(low_precision: bool) -> str:
+    """What a new decoder asks to be loaded as. Its state records what it got."""
+    return backend_name(torch.int8 if low_precision and is_native(torch.int8) else None)
 
 
 def load_base(folder: Path) -> Any:

@@ -54,7 +54,7 @@ def load_model(spec: TierSpec, adapter: Path) -> ServingModel:
 
     base, options = unpack(spec)
     spec.verify(adapter)
-    return LocalModel(base.folder(), adapter, options.limits, options.probe)
+    return LocalModel(base.folder(), adapter, options.limits, options.probe, spec.backend)
 
 
 class Decoder(Tier):

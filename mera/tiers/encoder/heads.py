@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 from mera.core.chat import Reply
+from mera.models.sessions import open_session
 from mera.tiers.encoder.batches import arrays_of, distinct, stacked
 from mera.tiers.encoder.fields import ABSENT, Field
 from mera.tiers.encoder.normalising import MAX_MEANINGS
 from mera.tiers.encoder.passages import Passage
 from mera.tiers.encoder.shapes import Form
-from mera.tiers.encoder.vectors import Tokens, Vectors, open_session
+from mera.tiers.encoder.vectors import Tokens, Vectors
 
 Floats = NDArray[np.floating[Any]]
 _SOURCES = 16

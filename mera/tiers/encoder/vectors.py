@@ -8,15 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from mera.core.cores import CORES
 from mera.core.private import FILE_MODE, make_folders
-from mera.core.telemetry import turn_off_telemetry
+from mera.models.sessions import open_session
 
 Tokens = tuple[int, ...]
 Vectors = NDArray[np.float16]
@@ -27,18 +25,6 @@ WINDOW = 126
 _BATCH_TOKENS = 1024
 _REMEMBERED_ROWS = 32_768
 _CACHE_DAYS = 30
-
-
-def open_session(path: Path) -> Any:
-    turn_off_telemetry()  # Its default is on, and a pyfunc model runs in a process that mera did not start.
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = CORES, 3
-    options.enable_mem_pattern = False  # It keeps a plan for each shape of input.
-    # A thread that spins between requests takes a core from the gateway's other workers.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def open_tokenizer(folder: Path) -> Tokenizer:

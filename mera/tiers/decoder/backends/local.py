@@ -3,24 +3,31 @@
 from functools import lru_cache, partial
 from pathlib import Path
 
+import torch
+
+from mera.core.processes import return_freed_memory
 from mera.models.pinning import Limits
 from mera.models.prompts import fixed_parts
 from mera.models.protocol import Chat, Completion
 from mera.models.threads import dismiss_helpers
 from mera.models.tokens import ChatTokenizer
-from mera.models.weights import backend_name, load_base
+from mera.models.weights import backend_name, is_native, load_base
 from mera.tiers.decoder.adapter import Probe, check_probe, probe_prompts
 from mera.tiers.decoder.engine.adapting import merge_adapter, read_probe
 from mera.tiers.decoder.engine.batching import Engine, batch_for
 from mera.tiers.decoder.engine.drafts import Form
 from mera.tiers.decoder.engine.fused import FusedTrees
-from mera.tiers.decoder.engine.passes import trees_for
+from mera.tiers.decoder.engine.passes import in_int8, trees_for
 
 _FORM_CHARS = 100
 
 
 class LocalModel:
-    def __init__(self, base: Path, adapter: Path | None, limits: Limits, probe: Probe | None = None) -> None:
+    """`backend` is the one that the state was judged on. It runs in int8 only if that did, and this machine can."""
+
+    def __init__(
+        self, base: Path, adapter: Path | None, limits: Limits, probe: Probe | None = None, backend: str = ""
+    ) -> None:
         self.backend = backend_name()
         self._tokenizer = ChatTokenizer(base)
         self._limits = limits
@@ -32,9 +39,15 @@ class LocalModel:
             seen = Probe(prompts=prompts, bare=bare, adapted=read_probe(network, prompts))
             check_probe(probe, seen, adapter, self.backend)
         if isinstance(trees := trees_for(network), FusedTrees):
-            trees.pack()
+            is_int8 = backend == backend_name(torch.int8) and is_native(torch.int8)
+            if is_int8 and (rounded := in_int8(network, probe_prompts(self._tokenizer)[0])):
+                trees, self.backend = rounded, backend
+            else:
+                trees.pack()
         dismiss_helpers()
         self._engine = Engine(batch_for(network, trees), self._tokenizer.terminator, limits.answer_tokens)
+        del network  # In int8 the engine needs only its embeddings.
+        return_freed_memory()
         self._forms = lru_cache(256)(partial(_forms, self._tokenizer))
 
     async def complete(self, chat: Chat, /) -> Completion:

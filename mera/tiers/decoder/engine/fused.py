@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.nn.functional import silu
 
-from mera.tiers.decoder.engine.linear import Projection, normed
+from mera.tiers.decoder.engine.linear import Projection, can_pack, normed
 from mera.tiers.decoder.engine.prefixes import SlotPool
-from mera.tiers.decoder.engine.tree import BlockAttention, Pass
+from mera.tiers.decoder.engine.tree import BlockAttention, Pass, StackedAttention
 
 FAMILY = frozenset(("llama", "mistral", "qwen2", "qwen3"))
 
@@ -24,19 +24,28 @@ class FusedTrees:
         self.device, self._body = network.device, network.model
         self._layers = [_Layer(layer, network.config.num_key_value_heads) for layer in self._body.layers]
         self._head = Projection([network.lm_head], self._body.norm)
+        self._products = network.dtype
         self._group = network.config.num_attention_heads // network.config.num_key_value_heads
 
-    def pack(self, *, keep_network: bool = False) -> None:
-        """Faster on a CPU. Keeping the network that this was made from takes a second copy of the weights."""
+    def pack(self, dtype: torch.dtype = torch.float32, *, keep_network: bool = False) -> None:
+        """Faster on a CPU. Keeping the network that this was made from takes a second copy of the weights.
+
+        `dtype` is that of the linear layers. The residual stream stays in float32.
+        """
+        self._products = dtype if can_pack(self._body.embed_tokens.weight) else self._products
         for projection in (self._head, *(p for layer in self._layers for p in layer.projections)):
-            projection.pack(keep_network=keep_network)
+            projection.pack(dtype, keep_network=keep_network)
 
     def __call__(self, work: Pass, pool: SlotPool | None = None) -> torch.Tensor:
         hidden: torch.Tensor = self._body.embed_tokens(torch.tensor(work.tokens, device=self.device)).detach()
         cos, sin = (part[0, :, None] for part in self._body.rotary_emb(hidden, work.depths[None].to(self.device)))
         first, second = sin.chunk(2, -1)
-        rotation = cos, torch.cat([-first, second], -1)
-        attention = BlockAttention(work.visible, work.read, self._group, hidden)
+        attention: BlockAttention | StackedAttention
+        if (dtype := self._products) != hidden.dtype and StackedAttention.suits(work.visible):
+            attention = StackedAttention(work.visible, work.read, self._group, dtype)
+        else:
+            attention, dtype = BlockAttention(work.visible, work.read, self._group, hidden), hidden.dtype
+        rotation = cos.to(dtype), torch.cat([-first, second], -1).to(dtype)
         written, wanted = work.written.to(self.device), torch.tensor(work.wanted, dtype=torch.long, device=self.device)
         for index, layer in enumerate(self._layers):
             queries, memory = layer.project(hidden, rotation)
@@ -64,7 +73,7 @@ class _Layer:
 
     def project(self, hidden: torch.Tensor, rotation: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """The queries and the memory, in the shapes that attention takes."""
-        heads = self.projections[0](hidden).view(len(hidden), -1, self._size)
+        heads = self.projections[0](hidden).to(rotation[0].dtype).view(len(hidden), -1, self._size)
         query_heads = heads.shape[1] - 2 * self._key_heads
         turned, values = heads.split_with_sizes([query_heads + self._key_heads, self._key_heads], 1)
         if self._head_norms:
@@ -76,11 +85,11 @@ class _Layer:
 
     def finish(self, hidden: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
         _, out, widen, narrow = self.projections
-        hidden = out(attended).add_(hidden)
+        hidden = hidden + out(attended)
         if (both := widen(hidden)).requires_grad:
-            return narrow(_Gated.apply(both)).add_(hidden)  # type: ignore[no-untyped-call]
+            return hidden + narrow(_Gated.apply(both))  # type: ignore[no-untyped-call]
         gate, up = both.chunk(2, -1)
-        return narrow(silu(gate).mul_(up)).add_(hidden)
+        return hidden + narrow(silu(gate).mul_(up))
 
 
 class _Gated(torch.autograd.Function):

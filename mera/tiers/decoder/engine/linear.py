@@ -22,12 +22,22 @@ def can_pack(weight: torch.Tensor) -> bool:
 
 
 class Packed:
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, norm: Any, adapters: Sequence[Adapter]) -> None:
+    """`dtype` is that of the products and the outputs. The norm, and the adapters' own weights, stay in float32."""
+
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        norm: Any,
+        adapters: Sequence[Adapter],
+        dtype: torch.dtype,
+    ) -> None:
         width = weight.shape[1]
         # RMSNorm is a division by the length, and then a gain for each input, which the weights can take on.
         self._floor = None if norm is None else torch.tensor(math.sqrt(width * norm.variance_epsilon))
         gain = torch.ones(width) if norm is None else norm.weight.detach() * math.sqrt(width)
-        self._forward, self._bias = _laid_out(weight if norm is None else weight * gain), bias
+        self._forward = _laid_out((weight if norm is None else weight * gain).to(dtype))
+        self._bias = None if bias is None else bias.to(dtype)
         self._weights = [*(a for a, _, _ in adapters), *(b for _, b, _ in adapters)]
         self._ranks = _slices([len(a) for a, _, _ in adapters])
         self._columns = _slices([len(b) for _, b, _ in adapters])
@@ -41,30 +51,30 @@ class Packed:
 
     def forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, tuple[Any, ...]]:
         """With what `backward` needs."""
-        length = down = low = None
+        length = down = up = low = None
         if self._floor is not None:
             length = torch.linalg.vector_norm(inputs, dim=1, keepdim=True).hypot_(self._floor)
             inputs = inputs / length
-        outputs = _product(inputs, self._forward, self._bias)
+        rounded = inputs.to(dtype := self._forward.dtype)
+        outputs = _product(rounded, self._forward, self._bias)
         if count := len(self._ranks):
-            down = torch.cat(self._weights[:count]).mul_(self._gains)
-            low = inputs @ down.T
-            for ranks, columns, up in zip(self._ranks, self._columns, self._weights[count:], strict=True):
-                outputs[:, columns].addmm_(low[:, ranks], up.T)
-        return outputs, (inputs, length, down, low)
+            down = torch.cat(self._weights[:count]).mul_(self._gains).to(dtype)
+            up = torch.block_diag(*self._weights[count:]).to(dtype)
+            outputs.addmm_(low := rounded @ down.T, up.T)
+        return outputs, (None if length is None else inputs, rounded, length, down, up, low)
 
     def backward(self, gradient: torch.Tensor, kept: Sequence[Any], to_inputs: bool) -> list[torch.Tensor | None]:
         """For the inputs, and then for the adapters' weights."""
-        inputs, length, down, low = kept
+        inputs, rounded, length, down, up, low = kept
         onward, own = _product(gradient, self._backward, None) if to_inputs else None, []
-        if count := len(self._ranks):
-            parts, by_rank = [gradient[:, columns] for columns in self._columns], low.T.contiguous()
-            to_low = torch.cat([part @ up for part, up in zip(parts, self._weights[count:], strict=True)], 1)
-            to_down = (to_low.T.contiguous() @ inputs).mul_(self._gains)
+        if self._ranks:
+            to_low = gradient @ up
+            to_down, to_up = (to_low.T.contiguous() @ rounded) * self._gains, (low.T.contiguous() @ gradient).float()
             own = [to_down[ranks] for ranks in self._ranks]
-            own += [(by_rank[ranks] @ part).T for ranks, part in zip(self._ranks, parts, strict=True)]
+            own += [to_up[ranks, columns].T for ranks, columns in zip(self._ranks, self._columns, strict=True)]
             onward = None if onward is None else onward.addmm_(to_low, down)
         if onward is not None and length is not None:
+            onward = onward.float()
             onward.addcmul_(inputs, torch.linalg.vecdot(onward, inputs)[:, None], value=-1).div_(length)
         return [onward, *own]
 
@@ -117,10 +127,10 @@ class Projection:
         is_frozen = self._adapters and not any(a.requires_grad for a, _, _ in self._adapters)
         self._frozen = self._joined_adapters(self._weight.dtype) if is_frozen else None
 
-    def pack(self, *, keep_network: bool) -> None:
+    def pack(self, dtype: torch.dtype, *, keep_network: bool) -> None:
         """Where the device allows it. Without `keep_network`, the layers give up their own weights."""
         if self._weight is not None and can_pack(self._weight):
-            self._packed, self._weight = Packed(self._weight, self._bias, self._norm, self._adapters), None
+            self._packed, self._weight = Packed(self._weight, self._bias, self._norm, self._adapters, dtype), None
             for base in () if keep_network else self._bases:
                 base.weight = None
 
@@ -140,7 +150,7 @@ class Projection:
 
 
 def normed(hidden: torch.Tensor, norm: Any) -> torch.Tensor:
-    return rms_norm(hidden, hidden.shape[-1:], norm.weight.detach(), norm.variance_epsilon)
+    return rms_norm(hidden, hidden.shape[-1:], norm.weight.detach().to(hidden.dtype), norm.variance_epsilon)
 
 
 def _joined(weights: Sequence[torch.Tensor]) -> torch.Tensor:

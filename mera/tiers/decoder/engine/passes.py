@@ -2,9 +2,11 @@
 
 import inspect
 import logging
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
+from torch.nn.functional import kl_div
 from transformers import Cache
 
 from mera.core.errors import brief
@@ -13,6 +15,8 @@ from mera.tiers.decoder.engine.prefixes import SlotPool
 from mera.tiers.decoder.engine.tree import Pass, PrefixTree, attention_bias
 
 logger = logging.getLogger(__name__)
+_INT8_DIVERGENCE = 0.1
+"""In nats a token. This only catches a graph that is broken. What rounding costs is for the gate to judge."""
 
 
 class Trees(Protocol):
@@ -86,6 +90,23 @@ def trees_for(network: Any) -> Trees | None:
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
             cause = brief(error)  # It uses its mask, its cache or its layers in a way that this kind does not offer.
         logger.warning("%s can't run as %s: %s.", config.model_type, kind.__name__, cause)
+    return None
+
+
+@torch.no_grad()
+def in_int8(network: Any, prompt: Sequence[int]) -> Trees | None:
+    """For a network that `FusedTrees` runs. None if it is too large, or if 8 bits are too few for it on `prompt`."""
+    from mera.tiers.decoder.engine.int8 import MOST_PARAMETERS, Int8Trees
+
+    head = network.lm_head.weight  # The graph holds it, and not the embeddings.
+    if network.num_parameters(exclude_embeddings=True) + head.numel() > MOST_PARAMETERS:
+        return None
+    trees, tree = Int8Trees(network), PrefixTree()
+    rounded = trees(tree.as_pass(tree.add(prompt))).log_softmax(-1)
+    plain = network(input_ids=torch.tensor([prompt])).logits[0].log_softmax(-1)
+    if kl_div(rounded, plain, reduction="batchmean", log_target=True) <= _INT8_DIVERGENCE:
+        return trees
+    logger.warning("%s runs in float32, since its logits differ too much in int8.", network.config.model_type)
     return None
 
 

@@ -61,10 +61,14 @@ class SlotPool:
         if slots > self._size:  # The running calls alone need more than the capacity.
             self._size = slots + slots // 4
 
+    def whole(self, name: int, like: torch.Tensor) -> torch.Tensor:
+        """`like` has rows of the tensor's shape and type."""
+        old = self._tensors.get(name, like[:0])
+        if len(old) < self._size:
+            self._tensors[name] = like.new_empty(self._size, *like.shape[1:])
+            self._tensors[name][: len(old)] = old
+        return self._tensors[name]
+
     def write(self, name: int, slots: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """Gives the whole tensor."""
-        old = self._tensors.get(name, rows[:0])
-        if len(old) < self._size:
-            self._tensors[name] = rows.new_empty(self._size, *rows.shape[1:])
-            self._tensors[name][: len(old)] = old
-        return self._tensors[name].index_copy_(0, slots, rows)
+        return self.whole(name, rows).index_copy_(0, slots, rows)

@@ -116,6 +116,38 @@ class BlockAttention:
         )
 
 
+class StackedAttention:
+    """As `BlockAttention`, in plain products over all blocks at once, for short rows in bf16 on a CPU.
+
+    There torch's fused kernel is slower than in float32. This keeps every score for the backward pass.
+    """
+
+    _ROWS, _MOST_KEYS = 64, 256
+
+    def __init__(self, visible: torch.Tensor, slots: torch.Tensor, group: int, dtype: torch.dtype) -> None:
+        blocks = self._blocks(visible)
+        seen = blocks.any(1)
+        columns = seen.argsort(dim=1, descending=True, stable=True)[:, : int(seen.sum(1).max())]
+        narrowed = blocks.take_along_dim(columns[:, None], 2).repeat_interleave(group, 1)
+        self._keys, self._bias = slots[columns.flatten()], attention_bias(narrowed, dtype)[0].transpose(0, 1)
+
+    @classmethod
+    def suits(cls, visible: torch.Tensor) -> bool:
+        return bool(cls._blocks(visible).any(1).sum(1).max() <= cls._MOST_KEYS)
+
+    @classmethod
+    def _blocks(cls, visible: torch.Tensor) -> torch.Tensor:
+        return pad(visible, (0, 0, 0, -len(visible) % cls._ROWS)).unflatten(0, (-1, cls._ROWS))
+
+    def __call__(self, queries: torch.Tensor, memory: torch.Tensor, scale: float) -> torch.Tensor:
+        (rows, heads, group, size), count = queries.shape, len(self._bias)
+        keys, values = memory.index_select(0, self._keys).unflatten(0, (count, -1)).permute(2, 0, 3, 1, 4).unbind()
+        filled = pad(queries * scale, (0, 0, 0, 0, 0, 0, 0, -rows % self._ROWS))
+        folded = filled.unflatten(0, (count, -1)).transpose(1, 2).reshape(count, heads, -1, size)
+        output = (folded @ keys.transpose(2, 3)).add_(self._bias).softmax(-1) @ values
+        return output.view(count, heads, -1, group, size).transpose(1, 2).reshape(-1, heads * group * size)[:rows]
+
+
 def _cost(visible: torch.Tensor, rows: int, device: str) -> int:
     if rows >= 2 * len(visible) and rows != _BLOCK_ROWS[0]:
         return 2**62

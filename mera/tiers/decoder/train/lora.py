@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 from mera.core.errors import InputError
 from mera.models.tokens import ChatTokenizer
-from mera.models.weights import load_base
+from mera.models.weights import backend_name, is_native, load_base
 from mera.tiers.decoder.adapter import Probe, probe_prompts
 from mera.tiers.decoder.engine.adapting import attach_adapter, read_probe
 from mera.tiers.decoder.engine.fused import FusedTrees
@@ -27,7 +27,7 @@ _MOST_PACKED = 600_000_000
 class Learner:
     """`start` is the folder of an adapter to go on from, or the rank of a new one."""
 
-    def __init__(self, base: Path, start: Path | int, seed: int) -> None:
+    def __init__(self, base: Path, start: Path | int, seed: int, *, low_precision: bool = False) -> None:
         torch.manual_seed(seed)
         network = load_base(base)
         self.tokenizer = ChatTokenizer(base)
@@ -38,9 +38,11 @@ class Learner:
             self.model = attach_adapter(network, start)
         else:
             self.model = get_peft_model(network, LoraConfig(r=start, lora_alpha=2 * start, target_modules="all-linear"))
-        self.trees = trees_for(network)
+        self.trees, self.backend = trees_for(network), backend_name()
         if isinstance(self.trees, FusedTrees) and network.num_parameters() <= _MOST_PACKED:
-            self.trees.pack(keep_network=True)
+            products = torch.bfloat16 if low_precision and is_native(torch.bfloat16) else network.dtype
+            self.trees.pack(products, keep_network=True)
+            self.backend = backend_name(products)
         self.row_nodes = ROW_NODES[network.device.type]
         self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         groups = [

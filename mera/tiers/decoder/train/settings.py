@@ -21,6 +21,7 @@ class TrainSettings(Record, frozen=True):
     feedback: tuple[str, ...] = Field(
         (), description="Names of feedback whose score, under release.bad_score, marks an answer as wrong."
     )
+    low_precision: bool = Field(True, description="Train with bf16 products, on a CPU that has instructions for them.")
     checkpoint_seconds: float = Field(60, ge=0, description="Between the checkpoints that a killed cycle resumes from.")
     seed: int = Field(0, ge=0, description="For the adapter's start and the order of examples.")
 

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from mera.models.weights import backend_name
 from mera.tiers.decoder.train.checkpoint import Checkpoint, Training
 from mera.tiers.decoder.train.lora import Learner
 from mera.tiers.decoder.train.packing import losses_by_slice, score_rows, shuffled_steps
@@ -36,11 +35,13 @@ def train_adapter(
     base, start, examples and settings. The loss on `held_out` is measured at each rung.
     """
     started = time.monotonic()
-    learner = Learner(base, start or settings.rank, settings.seed)
+    learner = Learner(base, start or settings.rank, settings.seed, low_precision=settings.low_precision)
     rng = random.Random(settings.seed)
     steps = [step for _ in range(settings.epochs) for step in shuffled_steps(examples, settings.batch_size, rng)]
 
-    blank = Training(done=0, steps=0, examples=0, loss=0, seconds=0, backend=backend_name(), packed=bool(learner.trees))
+    blank = Training(
+        done=0, steps=0, examples=0, loss=0, seconds=0, backend=learner.backend, packed=bool(learner.trees)
+    )
     before = (checkpoint and checkpoint.restore(learner.weights, learner.optimizer)) or blank
     started -= before.seconds
     deadline = started + settings.max_minutes * 60 - _SAVE_SECONDS

@@ -54,6 +54,7 @@ class Student:
 @functools.cache
 def student(base, *, seed=0, epochs=30, learning_rate=2e-3):
     from mera.models.tokens import ChatTokenizer
+    from mera.models.weights import backend_name
     from mera.tiers.decoder.train.settings import TrainSettings
     from mera.tiers.decoder.train.sft import train_adapter
     from mera.tiers.decoder.train.tokenized import Example
@@ -63,7 +64,7 @@ def student(base, *, seed=0, epochs=30, learning_rate=2e-3):
     examples = [Example(text, tokenizer.prompt(chat), tokenizer.answer(text)) for chat, text in pairs]
     done = train_adapter(base, examples, TrainSettings(learning_rate=learning_rate, epochs=epochs, seed=seed), adapter)
     pinned = pin_student(StudentSettings(model=str(base)), base)
-    spec = decoder_spec(pinned, LIMITS, done.backend, hash_adapter(adapter), done.probe)
+    spec = decoder_spec(pinned, LIMITS, backend_name(), hash_adapter(adapter), done.probe)
     return Student(base, adapter, TierSpec.model_validate_json(spec.model_dump_json()))
 
 
