@@ -81,19 +81,17 @@ def gateway(folder: Path, upstream: int, options: Any) -> tuple[dict[str, Result
     command = [sys.executable, "-m", "mera", "-C", folder, "serve", "--port", port, "--workers", options.workers]
     with serving(command, port, "/healthz", environment) as process:
         runs, memory, waiting = measure(port, options.seconds), [], []
+        began = time.perf_counter()
         for part in range(10):
             runs[f"soak {part}"] = run_load(port, plain, _CONNECTIONS, requests=options.requests // 10)
             waiting.append(backlog(folder))
             memory.append(round(memory_mb(process)))
-        stopping = time.perf_counter()
     # What the gateway had yet to move into the lake is part of the work, so its stop is timed too.
-    stopping = time.perf_counter() - stopping
+    rate = options.requests / (time.perf_counter() - began)
     answered = sum(len(run.latencies) for run in runs.values())
     ((stored,),) = (
         row.values() for row in run_mera("-C", folder, "sql", "SELECT count(DISTINCT id) FROM slices").result
     )
-    soak = [run for name, run in runs.items() if name.startswith("soak")]
-    rate = options.requests / (sum(run.seconds for run in soak) + stopping)
     return runs, {
         "lost": answered - stored,
         "answered": answered,

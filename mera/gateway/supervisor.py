@@ -65,8 +65,14 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
         with suppress(OSError, MeraError):  # What an earlier release stored has no replicas yet.
             replicate(workload)
 
+    put_back = 0
+
     def absorb() -> None:
-        workload.absorb(open_too=False, arriving_too=False, wait_seconds=_LAKE_WAIT_SECONDS)
+        nonlocal put_back
+        put_back = workload.absorb(open_too=False, arriving_too=False, wait_seconds=_LAKE_WAIT_SECONDS)
+
+    def rest(seconds: float) -> None:
+        rest_unless_behind(workload.journal, stopping, seconds, put_back)
 
     def judge() -> None:
         nonlocal judging
@@ -90,7 +96,6 @@ def serve(workload: Workload, host: str, port: int, workers: int, announce: Call
         beating = report_health(workload, url_of(host, listener), metrics, workers, stopping, evidence)
         announce(f"{url_of(host, listener)}/v1")
         _repeat(follow, _FOLLOW_SECONDS, "not_following", "MLflow's aliases can't be followed", metrics, stopping)
-        rest = partial(rest_unless_behind, workload.journal, stopping)
         _repeat(absorb, _ABSORB_SECONDS, "not_absorbing", "Calls are waiting in the journal", metrics, stopping, rest)
         _repeat(judge, _ABSORB_SECONDS, "not_watching", "Live evidence can't be judged", metrics, stopping)
         _repeat(releases.notify, _ABSORB_SECONDS, "not_notifying", "Changes can't be announced", metrics, stopping)
@@ -145,12 +150,15 @@ def copy_what_is_live(workload: Workload) -> None:
     workload.lake.redaction_key()
 
 
-def rest_unless_behind(journal: Path, stopping: threading.Event, seconds: float) -> None:
-    """A commit has a fixed cost, so light traffic is gathered for a while. Heavy traffic would outrun the lake."""
+def rest_unless_behind(journal: Path, stopping: threading.Event, seconds: float, put_back: int) -> None:
+    """A commit has a fixed cost, so light traffic is gathered for a while. Heavy traffic would outrun the lake.
+
+    `put_back` is the bytes of traces that are still arriving, which another commit would not take either.
+    """
     until = time.monotonic() + seconds
     while time.monotonic() < until and not stopping.is_set():
         with suppress(OSError):
-            if sum(segment.size for segment in segments(journal) if segment.is_complete) >= _ABSORB_BYTES:
+            if sum(segment.size for segment in segments(journal) if segment.is_complete) >= _ABSORB_BYTES + put_back:
                 return
         stopping.wait(_JOURNAL_SECONDS)
 

@@ -89,28 +89,31 @@ Price = Callable[[Usage, str | None], float | None]
 
 def absorb(
     lake: Lake, journal: Path, price: Price, *, open_too: bool, arriving_too: bool = True, wait_seconds: float = -1
-) -> None:
+) -> int:
     """`price` is the teacher's. With `open_too`, files that are still being written are read, and kept.
 
-    With `arriving_too`, a trace is read as it stands, though more of it may be on its way.
+    With `arriving_too`, a trace is read as it stands, though more of it may be on its way. Otherwise it is put
+    back, and the result is how many bytes were.
     """
     last = max((segment.path for segment in segments(journal) if open_too or segment.is_complete), default=None)
-    done: set[Path] = set()
+    done, put_back = set[Path](), 0
     while last:
         with lake.writing(wait_seconds) as head, rare_collections():
             waiting = (s for s in segments(journal) if s.path <= last and s.path not in done)
             if not (batch := _first_few(s for s in waiting if open_too or s.is_complete)):
-                return
+                break
             arriving = None if arriving_too else Arriving()
             if (snapshot := _written(head, _records(batch, arriving), price, lake.gate_share)) != head:
                 lake.commit(snapshot.noting(unmined=True).compacted())
             if arriving and arriving.waiting:
                 with closing(JournalWriter(journal)) as back:
-                    back.append(b"".join(arriving.waiting))
+                    back.append(lines := b"".join(arriving.waiting))
+                put_back += len(lines)
             for segment in batch:
                 done.add(segment.path)
                 if segment.is_complete:
                     segment.remove()
+    return put_back
 
 
 def own_id(request: Json, response: object, time: float) -> str | None:

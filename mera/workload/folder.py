@@ -283,8 +283,8 @@ class Workload:
         self.absorb(open_too=True)  # First, so that the agent's own log of a call is the duplicate.
         return ingest(self.lake, sources, settings, self.settings.privacy)
 
-    def absorb(self, *, open_too: bool, arriving_too: bool = True, wait_seconds: float = -1) -> None:
-        absorb(
+    def absorb(self, *, open_too: bool, arriving_too: bool = True, wait_seconds: float = -1) -> int:
+        return absorb(
             self.lake,
             self.journal,
             lambda usage, model: self.prices.teacher_if_known(usage, model),

@@ -43,7 +43,8 @@ def test_only_a_call_with_a_secret_takes_the_path_that_redacts(empty, monkeypatc
     assert place or records[1].items() >= parts.items()
 
 
-def test_the_journal_is_moved_without_a_rest_once_it_is_long(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("put_back", "rests"), [(0, 3), (8, 5)])
+def test_the_journal_is_moved_without_a_rest_once_it_is_long(tmp_path, monkeypatch, put_back, rests):
     monkeypatch.setattr(supervisor, "_ABSORB_BYTES", 10)
     stopping = threading.Event()
 
@@ -52,8 +53,8 @@ def test_the_journal_is_moved_without_a_rest_once_it_is_long(tmp_path, monkeypat
             journal.append(b"{ }\n")
 
     monkeypatch.setattr(stopping, "wait", waits := Mock(side_effect=more_calls))
-    supervisor.rest_unless_behind(tmp_path, stopping, 30)
-    assert waits.call_count == 3
+    supervisor.rest_unless_behind(tmp_path, stopping, 30, put_back)
+    assert waits.call_count == rests
 
 
 def test_unknown_calls_are_counted_in_new_files_only(empty, monkeypatch):
