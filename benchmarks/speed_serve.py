@@ -29,6 +29,7 @@ from tests.unit.tiers.decoder.llama import convert_base
 _PROGRAM = "llama-server"
 _WARM_UP, _TIMED = 6, 21
 _SETTLE_SECONDS = 0.1
+_INSTRUCTIONS = {"avx2": "AVX2", "avx512_f": "AVX512", "avx512_vnni": "AVX512_VNNI"}
 _FLASH = ("--flash-attn on", "--flash-attn off")
 # Its default n-grams are about as long as a whole answer, and would never match.
 _SPECULATION = (
@@ -74,10 +75,11 @@ class Server:
 
 def compare(base: Path, adapter: Path, prompts: Prompts) -> Json:
     if not (program := shutil.which(_PROGRAM)):
-        return {"serving": {"skipped": f"{_PROGRAM} is not on PATH. It is in conda-forge's llama.cpp."}}
+        return {"serving": {"skipped": f"{_PROGRAM} is not on PATH. Build llama.cpp on this machine."}}
     prompts = prompts.first(_WARM_UP + _TIMED)
     with tempfile.TemporaryDirectory() as scratch:
         isolated(write_model, base, adapter, model := Path(scratch) / "merged.gguf")
+        _require_native(model)
         ratio, figures = _compare_on(base, adapter, prompts, model, backend_name())
         found = {"serve_vs_llama_cpp": ratio, "serving": figures}
         if is_native(torch.int8):
@@ -86,6 +88,16 @@ def compare(base: Path, adapter: Path, prompts: Prompts) -> Json:
             ratio, figures = _compare_on(base, adapter, prompts, rounded, backend_name(torch.int8))
             found |= {"serve_vs_llama_cpp_8_bits": ratio, "serving_8_bits": figures}
     return found
+
+
+def _require_native(model: Path) -> None:
+    """conda-forge's build uses only SSE3, and is several times slower than one that anybody would serve with."""
+    log = model.with_suffix(".log")
+    with started(model, f"--log-file {log}"):
+        pass
+    for ours, theirs in _INSTRUCTIONS.items():
+        if torch.cpu.get_capabilities().get(ours) and f" {theirs} = 1" not in log.read_text(errors="replace"):
+            raise RuntimeError(f"{_PROGRAM} was built without {theirs}. Build llama.cpp on this machine.")
 
 
 def _compare_on(base: Path, adapter: Path, prompts: Prompts, model: Path, backend: str) -> tuple[float, Json]:

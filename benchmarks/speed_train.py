@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
@@ -33,18 +34,24 @@ _probed: dict[torch.dtype, dict[Choice, float]] = {}
 
 
 def default_runs(base: Path, examples: Sequence[Example], count: int, adapters: Path) -> Json:
-    """The same steps in each precision that this CPU has. Each adapter is left in a folder of that name."""
+    """The same steps in each precision that this CPU has. Each adapter is left in a folder of that name.
+
+    The runs go there and back, so that a machine whose speed drifts favours neither precision.
+    """
     chosen = [example for step in islice(shuffled_steps(examples, 1, random.Random(0)), count) for example in step]
     config, runs = AutoConfig.from_pretrained(base), dict[str, Json]()
     before, _ = isolated(matmul_rates)
-    for name in precisions():
+    seconds = defaultdict[str, list[float]](list)
+    for name in precisions() + precisions()[::-1]:
         settings = TrainSettings(epochs=1, low_precision=name != "float32")
         (steps, elapsed, loss), peak_mb = isolated(_train, base, chosen[:count], settings, adapters / name)
-        seen = [example for step in steps for example in step]
+        seconds[name].append(elapsed)
+        seen, elapsed = [example for step in steps for example in step], fmean(seconds[name])
         runs[name] = {
             _RATE: len(seen) / elapsed,
             "useful_gflops": sum(useful_flops(step, config, settings.rank) for step in steps) / elapsed / 1e9,
             "examples": len(seen),
+            "seconds": seconds[name],
             "loss": loss,
             **_lengths(seen),
             "peak_mb": peak_mb,
@@ -82,16 +89,12 @@ def beside_a_busy_process(base: Path, examples: Sequence[Example], seconds: floa
 
 
 def compare(base: Path, batch: Sequence[Example], default: Json) -> Json:
-    """`default` holds the default runs' figures. Each ratio has both sides in one precision."""
-    compared = {name: _compare_in(base, batch, name) for name in precisions()}
-    same = {name: sides["mera"][_RATE] / sides["trl"][_RATE] for name, sides in compared.items()}
-    ratios = {name: default[name][_RATE] / sides["trl"][_RATE] for name, sides in compared.items()}
+    """`default` holds the default runs' figures. Both sides are in the precision that mera trains in on this CPU."""
+    sides = _compare_in(base, batch, precision := precisions()[-1])
     return {
-        "train_same_tokens": same[precisions()[-1]],
-        "train_default": ratios[precisions()[-1]],
-        "train_same_tokens_float32": same["float32"],
-        "train_default_float32": ratios["float32"],
-        "logged_training": _lengths(batch) | compared,
+        "train_same_tokens": sides["mera"][_RATE] / sides["trl"][_RATE],
+        "train_default": default[precision][_RATE] / sides["trl"][_RATE],
+        "logged_training": _lengths(batch) | sides | {"precision": precision},
     }
 
 

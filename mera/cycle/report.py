@@ -154,8 +154,12 @@ def _arms(rounds: Rounds, judgement: Judgement) -> tuple[Arms, str]:
     longest = max(plan.tokenizer.count(write_answer(slice.request, slice.output)) for slice in sample)
     limits = untrained_limits(longest, plan.limits, plan.tokenizer.context_tokens)
     loader = plan.loader.using(DECODER, DecoderBackend(cache=plan.workload.replays))
+
+    def untrained() -> LocalModel:
+        return LocalModel(plan.base.folder(), None, limits, backend=files.state.decoder.backend)
+
     try:
-        arms = replay_arms(files, loader, lambda: LocalModel(plan.base.folder(), None, limits), sample, plan.grading)
+        arms = replay_arms(files, loader, untrained, sample, plan.grading)
     except Exception as error:
         return {}, f"The four arms could not be replayed: {brief(error)}."
     lost = len(sample) - len(arms["both"])

@@ -29,10 +29,7 @@ def backend_name(products: torch.dtype | None = None) -> str:
 
 
 def is_native(dtype: torch.dtype) -> bool:
-    """Whether models run on the CPU, and it has instructions for products in `dtype`.
-
-    Without them bf16 is slower than float32, and the sums of int8 products overflow.
-    """
+    """Whether models run on the CPU, and it has instructions for products in `dtype`, without which they don't pay."""
     capabilities = torch.cpu.get_capabilities()
     return best_device() == (torch.device("cpu"), torch.float32) and any(map(capabilities.get, _INSTRUCTIONS[dtype]))
 

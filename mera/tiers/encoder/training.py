@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mera.models.threads import giving_way
 from mera.tiers.encoder.batches import arrays_of, distinct, stacked
 from mera.tiers.encoder.network import Backbone, Tagger
 from mera.tiers.encoder.passages import Passage
@@ -72,7 +73,7 @@ class Trainer:
             groups.append({"params": tuned, "peak": _BACKBONE_RATE})
         optimiser = torch.optim.AdamW(groups, weight_decay=0.05, betas=(0.9, 0.98), fused=True)
         started, seen, total = time.monotonic(), 0, epochs * len(self._course.lessons)
-        for batch in (batch for _ in range(epochs) for batch in self._batches()):
+        for batch in giving_way(batch for _ in range(epochs) for batch in self._batches()):
             if (done := max(seen / total, (time.monotonic() - started) / seconds)) >= 1:
                 break
             for group in optimiser.param_groups:

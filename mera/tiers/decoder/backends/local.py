@@ -11,7 +11,7 @@ from mera.models.prompts import fixed_parts
 from mera.models.protocol import Chat, Completion
 from mera.models.threads import dismiss_helpers
 from mera.models.tokens import ChatTokenizer
-from mera.models.weights import backend_name, is_native, load_base
+from mera.models.weights import backend_name, load_base
 from mera.tiers.decoder.adapter import Probe, check_probe, probe_prompts
 from mera.tiers.decoder.engine.adapting import merge_adapter, read_probe
 from mera.tiers.decoder.engine.batching import Engine, batch_for
@@ -23,7 +23,7 @@ _FORM_CHARS = 100
 
 
 class LocalModel:
-    """`backend` is the one that the state was judged on. It runs in int8 only if that did, and this machine can."""
+    """`backend` is the one that the state was judged on. If that is int8, so is this, on any CPU."""
 
     def __init__(
         self, base: Path, adapter: Path | None, limits: Limits, probe: Probe | None = None, backend: str = ""
@@ -39,7 +39,7 @@ class LocalModel:
             seen = Probe(prompts=prompts, bare=bare, adapted=read_probe(network, prompts))
             check_probe(probe, seen, adapter, self.backend)
         if isinstance(trees := trees_for(network), FusedTrees):
-            is_int8 = backend == backend_name(torch.int8) and is_native(torch.int8)
+            is_int8 = backend == backend_name(torch.int8)
             if is_int8 and (rounded := in_int8(network, probe_prompts(self._tokenizer)[0])):
                 trees, self.backend = rounded, backend
             else:

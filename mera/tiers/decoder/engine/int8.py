@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from mera.models.sessions import open_session
 from mera.models.threads import dismiss_helpers
+from mera.models.weights import is_native
 from mera.tiers.decoder.engine.prefixes import SlotPool
 from mera.tiers.decoder.engine.tree import Pass, attention_bias
 
@@ -156,8 +157,12 @@ class _Graph:
         step, zero = np.float32(1 / _LEVELS), np.uint8(_LEVELS + 1)
         # A row of zeros is rounded to anything, and then multiplied by zero.
         rounded = self.add("QuantizeLinear", self.add("Div", value, largest), step, zero)
-        levels = (weight / steps[:, None]).round().to(torch.int8).T
-        product = self.add("MatMulIntegerToFloat", rounded, levels, step, steps, zero, domain=_CONTRIB)
+        levels = (weight / steps[:, None]).round().T
+        if is_native(torch.int8):
+            operands: tuple[Any, ...] = levels.to(torch.int8), step, steps, zero, np.int8(0)
+        else:  # The same sums, more slowly. With signed weights they would overflow here.
+            operands = (levels + int(zero)).to(torch.uint8), step, steps, zero, zero
+        product = self.add("MatMulIntegerToFloat", rounded, *operands, domain=_CONTRIB)
         product = self.add("Mul", product, largest)
         return product if bias is None else self.add("Add", product, bias)
 

@@ -117,12 +117,13 @@ class BlockAttention:
 
 
 class StackedAttention:
-    """As `BlockAttention`, in plain products over all blocks at once, for short rows in bf16 on a CPU.
+    """As `BlockAttention`, in plain products over all blocks at once, in bf16 on a CPU.
 
-    There torch's fused kernel is slower than in float32. This keeps every score for the backward pass.
+    There torch's fused kernel is slower than in float32. This keeps every score for the backward pass, which is
+    over a gigabyte at the most pairs of a row and a key that it takes.
     """
 
-    _ROWS, _MOST_KEYS = 64, 256
+    _ROWS, _MOST_PAIRS = 64, 2_000_000
 
     def __init__(self, visible: torch.Tensor, slots: torch.Tensor, group: int, dtype: torch.dtype) -> None:
         blocks = self._blocks(visible)
@@ -133,7 +134,7 @@ class StackedAttention:
 
     @classmethod
     def suits(cls, visible: torch.Tensor) -> bool:
-        return bool(cls._blocks(visible).any(1).sum(1).max() <= cls._MOST_KEYS)
+        return bool(cls._blocks(visible).any(1).sum(1).max() * len(visible) <= cls._MOST_PAIRS)
 
     @classmethod
     def _blocks(cls, visible: torch.Tensor) -> torch.Tensor:

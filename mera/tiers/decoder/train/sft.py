@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from mera.models.threads import giving_way
 from mera.tiers.decoder.train.checkpoint import Checkpoint, Training
 from mera.tiers.decoder.train.lora import Learner
 from mera.tiers.decoder.train.packing import losses_by_slice, score_rows, shuffled_steps
@@ -47,7 +48,7 @@ def train_adapter(
     deadline = started + settings.max_minutes * 60 - _SAVE_SECONDS
     first_step = saved = time.monotonic()
     state, knew, longest = before.model_copy(update={"knew": {}}), dict(before.knew), 0.0
-    for count, step in enumerate(steps[before.steps :], before.steps + 1):
+    for count, step in enumerate(giving_way(steps[before.steps :]), before.steps + 1):
         step_started = time.monotonic()
         # The schedule follows whichever runs out first, the examples or the time.
         warmth = min(1.0, max(state.done / _WARM_UP, count / 20))

@@ -69,7 +69,6 @@ def test_int8_follows_plain_rows_past_a_huge_activation_whatever_shares_the_batc
     from mera.tiers.decoder.engine.passes import in_int8
     from mera.tiers.decoder.engine.tree import PrefixTree
 
-    native("int8")
     network, row = load_base(tiny(kind)).requires_grad_(False), list(range(20, 40))
     for name, weight in network.named_parameters():
         if name.endswith(("bias", "norm.weight")):  # They start as zeros and ones, which would hide their loss.
@@ -88,14 +87,12 @@ def test_int8_follows_plain_rows_past_a_huge_activation_whatever_shares_the_batc
 
 
 def test_a_graph_that_differs_from_its_network_is_not_served(tiny, monkeypatch, caplog):
-    native("int8")
     monkeypatch.setattr("mera.tiers.decoder.engine.int8._by_group", lambda rows, *_: rows.flip(0))
     assert student(tiny("llama")).changed(backend="cpu/int8").connect().backend == "cpu/float32"
     assert "differ too much in int8" in caplog.text
 
 
 def test_a_state_runs_in_the_precision_that_was_judged(tiny):
-    native("int8")
     for backend in ("cpu/float32", "cpu/int8"):
         model = student(tiny("llama")).changed(backend=backend).connect()
         for _ in range(2):  # The second time, from its prefix cache.
@@ -104,9 +101,31 @@ def test_a_state_runs_in_the_precision_that_was_judged(tiny):
         asyncio.run(model.close())
 
 
-def test_a_cpu_without_int8_says_that_it_runs_another_back_end(tiny, monkeypatch):
+def test_a_cpu_without_the_instructions_chooses_float32_and_runs_a_state_from_int8_as_judged(tiny, monkeypatch):
     from mera.models.weights import backend_name, serving_backend
 
     judged = student(tiny("llama")).changed(backend="cpu/int8")
+    here = judged.answers()
     having(monkeypatch, "avx2")
-    assert judged.connect().backend == serving_backend(True) == backend_name() != "cpu/int8"
+    assert serving_backend(True) == backend_name()
+    assert judged.connect().backend == "cpu/int8"
+    assert [(one.text, pytest.approx(one.confidence, abs=1e-3)) for one in judged.answers()] == [
+        (one.text, one.confidence) for one in here
+    ]
+
+
+def test_training_gives_up_the_threads_that_wait_for_a_core_and_takes_them_back(monkeypatch):
+    from types import SimpleNamespace
+
+    from mera.models import threads
+
+    now = SimpleNamespace(seconds=0, waited=0, threads=4)
+    pool = SimpleNamespace(get_num_threads=lambda: now.threads, set_num_threads=lambda n: setattr(now, "threads", n))
+    monkeypatch.setattr(threads, "torch", pool)
+    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    monkeypatch.setattr(threads, "_seconds_waited", lambda: now.waited)
+    used = []
+    for seconds, waited in threads.giving_way([(2, 0.1), (2, 3), (2, 0), (20, 0), (2, 9), (2, 0)]):
+        used.append(now.threads)
+        now.seconds, now.waited = now.seconds + seconds, now.waited + waited
+    assert (used, now.threads) == ([4, 4, 2, 2, 4, 1], 4)
