@@ -1,6 +1,6 @@
 """Training, replay and serving against TRL, transformers and llama.cpp, side by side on two logs.
 
-It takes about 25 minutes on two cores, and needs the machine to itself. The comparison on CUDA has not been run.
+It takes about half an hour on two cores, and needs the machine to itself. The comparison on CUDA has not been run.
 """
 
 import argparse
@@ -28,7 +28,7 @@ KEYS = (
     "serve_vs_llama_cpp",
     "serve_vs_llama_cpp_8_bits",
 )
-GROUPS = ("efficiency", "quality", "train", "busy", "replay", "serve")
+GROUPS = ("efficiency", "precision", "quality", "train", "busy", "replay", "serve")
 LOGS = ("snips", "multi_turn")
 
 Part = tuple[str, Callable[[], Json]]
@@ -47,7 +47,9 @@ def parts(log: str, base: Path, folder: Path, options: argparse.Namespace, figur
     if "busy" in only:
         busy = adapters / "busy"
         yield "busy", lambda: speed_train.beside_a_busy_process(base, traffic.examples, options.busy_seconds, busy)
-    if only & {"efficiency", "train"} or not adapter.exists():
+    if "precision" in only:
+        yield "precision", lambda: speed_train.low_precision(base, traffic.examples)
+    if only & {"efficiency", "train"} or (only & {"quality", "replay", "serve"} and not adapter.exists()):
         yield "efficiency", lambda: speed_train.default_runs(base, traffic.examples, options.train_examples, adapters)
     if "quality" in only:
         yield "quality", lambda: speed_quality.compare(base, adapters, traffic.unseen)

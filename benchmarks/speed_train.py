@@ -4,7 +4,6 @@ import random
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
@@ -19,52 +18,66 @@ from benchmarks.speed_sides import isolated, tune_allocator
 from benchmarks.speed_trainers import Steps, our_steps, require_same_loss, trl_step
 from mera.core.values import Json
 from mera.models.weights import is_native
+from mera.tiers.decoder.train.lora import Learner
 from mera.tiers.decoder.train.packing import shuffled_steps
 from mera.tiers.decoder.train.settings import TrainSettings
-from mera.tiers.decoder.train.sft import train_adapter
+from mera.tiers.decoder.train.sft import accumulate_gradients, train_adapter
 from mera.tiers.decoder.train.tokenized import Example
 
 Choice = tuple[int, bool]
 """TRL's micro-batch, and whether it is padding-free."""
 # One logged prompt already fills the matrix products, and each more in a micro-batch costs gigabytes.
 _CHOICES: tuple[Choice, ...] = ((1, False), (2, False), (2, True))
-_OUR_STEPS = 3
+_OUR_STEPS, _STEPS_IN_TURN = 3, 25
 _RATE = "examples_per_second"
 _probed: dict[torch.dtype, dict[Choice, float]] = {}
 
 
 def default_runs(base: Path, examples: Sequence[Example], count: int, adapters: Path) -> Json:
-    """The same steps in each precision that this CPU has. Each adapter is left in a folder of that name.
-
-    The runs go there and back, so that a machine whose speed drifts favours neither precision.
-    """
+    """The same steps in each precision that this CPU has. Each adapter is left in a folder of that name."""
     chosen = [example for step in islice(shuffled_steps(examples, 1, random.Random(0)), count) for example in step]
     config, runs = AutoConfig.from_pretrained(base), dict[str, Json]()
     before, _ = isolated(matmul_rates)
-    seconds = defaultdict[str, list[float]](list)
-    for name in precisions() + precisions()[::-1]:
+    for name in precisions():
         settings = TrainSettings(epochs=1, low_precision=name != "float32")
         (steps, elapsed, loss), peak_mb = isolated(_train, base, chosen[:count], settings, adapters / name)
-        seconds[name].append(elapsed)
-        seen, elapsed = [example for step in steps for example in step], fmean(seconds[name])
+        seen = [example for step in steps for example in step]
         runs[name] = {
             _RATE: len(seen) / elapsed,
             "useful_gflops": sum(useful_flops(step, config, settings.rank) for step in steps) / elapsed / 1e9,
             "examples": len(seen),
-            "seconds": seconds[name],
             "loss": loss,
             **_lengths(seen),
             "peak_mb": peak_mb,
         }
     after, _ = isolated(matmul_rates)
     rates, plain = {library: max(before[library], after[library]) / 1e9 for library in before}, runs["float32"]
-    low = runs.get("bfloat16")
     return {
-        "train_low_precision": low and low[_RATE] / plain[_RATE],
         "train_efficiency": plain["useful_gflops"] / max(rates.values()),
         "default_training": runs,
         "matmul_gflops": rates,
     }
+
+
+def low_precision(base: Path, examples: Sequence[Example]) -> Json:
+    if not is_native(torch.bfloat16):
+        return {}
+    (plain, low), _ = isolated(_in_turn, base, examples)
+    return {"train_low_precision": plain / low, "seconds_in_turn": {"float32": plain, "bfloat16": low}}
+
+
+def _in_turn(base: Path, examples: Sequence[Example]) -> list[float]:
+    """Each precision takes each step in turn, since a shared machine's speed drifts by more than they differ."""
+    settings, seconds = TrainSettings(), [0.0, 0.0]
+    learners = [Learner(base, settings.rank, settings.seed, low_precision=low) for low in (False, True)]
+    steps = shuffled_steps(examples, settings.batch_size, random.Random(0))
+    for number, step in enumerate(islice(steps, 1 + _STEPS_IN_TURN)):
+        for index, learner in enumerate(learners):
+            started = time.perf_counter()
+            accumulate_gradients(learner, step, {})
+            learner.step(settings.learning_rate)
+            seconds[index] += (time.perf_counter() - started) * (number > 0)
+    return seconds
 
 
 def precisions() -> list[str]:

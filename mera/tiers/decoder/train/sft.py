@@ -52,7 +52,7 @@ def train_adapter(
         step_started = time.monotonic()
         # The schedule follows whichever runs out first, the examples or the time.
         warmth = min(1.0, max(state.done / _WARM_UP, count / 20))
-        loss = learner.within_memory(partial(_accumulate_gradients, learner, step, knew))
+        loss = learner.within_memory(partial(accumulate_gradients, learner, step, knew))
         took = learner.step(settings.learning_rate * warmth * (1 - state.done))
 
         now = time.monotonic()
@@ -79,7 +79,7 @@ def train_adapter(
     return state.model_copy(update={"knew": knew, "probe": learner.save(output)})
 
 
-def _accumulate_gradients(learner: Learner, step: Sequence[Example], knew: dict[str, bool]) -> float:
+def accumulate_gradients(learner: Learner, step: Sequence[Example], knew: dict[str, bool]) -> float:
     tokens = sum(len(example.answer) for example in step)
     total = 0.0
     for row in score_rows(learner.model, step, learner.trees, learner.row_nodes):
