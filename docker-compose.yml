@@ -1,5 +1,5 @@
 # `make stack` runs these same commands as plain processes. It sets STACK_HOST, STACK_ROOT and the like, which you
-# leave unset for Docker. `python -m infra prepare` writes the secrets to .env. docs/stack.md has the rest.
+# leave unset for Docker. `python -m infra prepare` writes the secrets to .env. docs/how-to/run-the-stack.md has the rest.
 name: mera
 
 x-quiet: &quiet

@@ -24,7 +24,7 @@ def read_tasks(data: Path) -> tuple[list[Task], list[Task]]:
     paths = data / "humaneval" / "HumanEval.jsonl.gz", data / "mbpp" / "mbpp.jsonl"
     if missing := [path for path in paths if not path.exists()]:
         sys.exit(
-            f"{missing[0]} is missing. docs/benchmarks.md says where it is published; name its folder with --data."
+            f"{missing[0]} is missing. docs/reference/benchmarks.md gives its source; name its folder with --data."
         )
     with gzip.open(paths[0], "rt", encoding="utf-8") as file:
         human = {int(row["task_id"].split("/")[1]): _humaneval(row) for row in map(json.loads, file)}

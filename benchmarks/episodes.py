@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--demo", type=Path, help="A folder that `mera demo` made. Unset: the demo is run first.")
     arguments = parser.parse_args()
     if not (log := arguments.data / PUBLIC_LOG).exists():
-        sys.exit(f"{log} is missing. docs/experiences.md says where it is from; name its folder with --data.")
+        sys.exit(f"{log} is missing. docs/concepts/experiences.md says where it is from; name its folder with --data.")
     with tempfile.TemporaryDirectory() as scratch:
         mined = mining_figures(log, Path(scratch) / "zava")
         if not arguments.demo:

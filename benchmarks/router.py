@@ -120,7 +120,9 @@ def main() -> None:
     folder = arguments.data / "routellm"
     for name, pattern in SETS.items():
         if not any((folder / name).glob(pattern)) or not (folder / name / "contaminated_prompts.jsonl").exists():
-            sys.exit(f"{folder / name} is incomplete. docs/router.md says where to get it; name its place with --data.")
+            sys.exit(
+                f"{folder / name} is incomplete. docs/concepts/router.md gives its source; name its folder with --data."
+            )
     try:
         embedder = pin_embedder(RoutingSettings(), Path.cwd())
     except MeraError as error:

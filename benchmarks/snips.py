@@ -19,7 +19,7 @@ def run_on_snips(description: str | None, settings: dict[str, str], *options: ob
     arguments = parser.parse_args()
     log = arguments.data / "snips" / "traces.jsonl.gz"
     if not log.exists():
-        sys.exit(f"{log} is missing. docs/benchmarks.md says how to make it; name its folder with --data.")
+        sys.exit(f"{log} is missing. docs/reference/benchmarks.md says how to make it; name its folder with --data.")
     os.environ.update(settings, MERA_CASCADE__TIERS="experiences,decoder")
     os.environ.setdefault("MERA_PRICES__MODEL", "gpt-4o")  # People wrote the labels, so the log's model has no price.
     with tempfile.TemporaryDirectory() as scratch:

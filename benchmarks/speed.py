@@ -100,7 +100,7 @@ def main() -> None:
 
     logs = [options.log] if options.log else LOGS
     if "snips" in logs and not (log := options.data / SNIPS).exists():
-        sys.exit(f"{log} is missing. docs/benchmarks.md says how to make it; name its folder with --data.")
+        sys.exit(f"{log} is missing. docs/reference/benchmarks.md says how to make it; name its folder with --data.")
     if options.gpu and not torch.cuda.is_available():
         sys.exit("--gpu needs a CUDA device, and torch finds none.")
     if not options.gpu and torch.cuda.is_available():

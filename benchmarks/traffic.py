@@ -255,7 +255,9 @@ def main() -> None:
     options, results = parser.parse_args(), {}
     logs = {name: (options.data / LOGS[name]).resolve() for name in options.log or LOGS}
     if missing := [str(log) for log in logs.values() if not log.exists()]:
-        sys.exit(f"{missing[0]} is missing. docs/benchmarks.md says where it is from; name its folder with --data.")
+        sys.exit(
+            f"{missing[0]} is missing. docs/reference/benchmarks.md says where it is from; name its folder with --data."
+        )
     with tempfile.TemporaryDirectory() as scratch:
         root = (options.keep or Path(scratch)).resolve()
         for name, log in logs.items():

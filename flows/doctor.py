@@ -88,7 +88,7 @@ def _store(workload: Workload) -> str:
         store.remove(path)
     _require_none(Scan(workload).store())
     if former := workload.former_lake:
-        return f"It works, but {former} is no longer read. docs/storage.md says how to move it."
+        return f"It works, but {former} is no longer read. docs/how-to/store-and-back-up.md says how to move it."
     return f"{store.address(store.root)} can be read and written, and holds a lock."
 
 
@@ -217,7 +217,7 @@ _CHECKS: dict[str, tuple[Callable[[Workload], str], str]] = {
     "student": (_student, "Correct student.model, or set HF_TOKEN if the model is gated."),
     "teacher": (_teacher, "Check teacher.base_url, which ends in /v1, and its key."),
     "remote student": (_remote, "Start the server, or correct remote.url."),
-    "gateway": (_gateway, "Run `mera serve`, or see docs/on-call.md."),
+    "gateway": (_gateway, "Run `mera serve`, or see docs/how-to/roll-back.md."),
     "webhook": (_webhook, "Correct release.webhook_url."),
     "sandbox": (_sandbox, ""),
 }

@@ -39,7 +39,7 @@ def commands():
 
 def pages():
     for name, generate in (("settings", settings), ("commands", commands)):
-        path = ROOT / "docs" / f"{name}.md"
+        path = ROOT / "docs/reference" / f"{name}.md"
         yield path, f"{path.read_text().partition(MARK)[0]}{MARK}\n{generate()}\n"
 
 

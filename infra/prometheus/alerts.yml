@@ -1,4 +1,4 @@
-# `page` is worth waking someone for. docs/on-call.md is the runbook.
+# `page` is worth waking someone for. docs/how-to/roll-back.md is the runbook.
 groups:
   - name: mera-gateway
     rules:

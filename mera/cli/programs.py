@@ -29,7 +29,7 @@ def library(session: Session, file: Path, version: str) -> None:
     (bound := found.under(workload.settings.safety.rules)).save(file)
     behind = "its cycle's cascade serving" if report.verdict == "admitted" else "the teacher answering every call"
     text = f"Wrote the library {bound.version} to {file}. The gate judged it with {behind}."
-    text += "\nA rollback reaches the file only in an agent that follows a LiveLibrary. See docs/programs.md."
+    text += "\nA rollback reaches the file only in an agent that follows a LiveLibrary. See docs/concepts/programs.md."
     note = None
     if added := [f'"{rule.name}"' for rule in bound.rules if rule not in found.rules]:
         note = f"The file also has safety rules that are newer than the gate's verdict: {', '.join(added)}."

@@ -71,7 +71,9 @@ def status(session: Session) -> None:
     alarms, caveats = [(one, f"{one.text} {one.action}".strip()) for one in health.alarms], []
     if saved.unpriced or saved.unpriced_audits:
         left_out = f"{counted(saved.unpriced, 'call')} and {counted(saved.unpriced_audits, 'audit')}"
-        caveats.append(f"The saving leaves out {left_out} whose price is unknown. See [prices] in docs/settings.md.")
+        caveats.append(
+            f"The saving leaves out {left_out} whose price is unknown. See [prices] in docs/reference/settings.md."
+        )
     if saved.unread:
         caveats.append(f"{saved.unread:,} reports can't be read, so the saving leaves their versions out.")
     lines["newest"] = f"version {latest.number}, {latest.verdict}" if latest else "none known"

@@ -85,7 +85,7 @@ def _why_nothing_is_learned(train: Sequence[tuple[Slice, Verdict]]) -> str:
     reasons = "; ".join(f"{count:,} {reason}" for reason, count in counts.most_common(3))
     return (
         f"No slice of the train split gives an answer to learn: {reasons}. Ingest more calls that end in a tool call, "
-        "JSON or a label, or add a grade (docs/verifiers.md)."
+        "JSON or a label, or add a grade (docs/how-to/check-and-grade.md)."
     )
 
 

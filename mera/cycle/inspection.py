@@ -344,14 +344,20 @@ def _next_step(facts: SignatureFacts) -> tuple[str, str]:
     if facts.ignore_fields:
         return f"Put {', '.join(facts.ignore_fields)} in verify.ignore_fields, if nothing acts on it.", ""
     if facts.predictability and facts.predictability.sure < _HARD_TO_PREDICT and facts.tier != HOSTED:
-        text = "Run a quick cycle, but expect little of a local student. A hosted one may do better (docs/hosted.md)."
+        text = (
+            "Run a quick cycle, but expect little of a local student. "
+            "A hosted one may do better (docs/how-to/use-a-hosted-model.md)."
+        )
         return text, QUICK_CYCLE
     if facts.tier and share < _WORTH_A_STEP:
-        others = {DECODER: ("Run a cycle.", FULL_CYCLE), HOSTED: ("Try a hosted model (docs/hosted.md).", "")}
+        others = {
+            DECODER: ("Run a cycle.", FULL_CYCLE),
+            HOSTED: ("Try a hosted model (docs/how-to/use-a-hosted-model.md).", ""),
+        }
         return others.get(facts.tier, ("Run a quick cycle.", QUICK_CYCLE))
     steps = {
-        FREE_TEXT: "Add a grade or a judge for its free text (docs/verifiers.md).",
-        NEVER_AGREES: "Add a grade that can compare its prose (docs/verifiers.md).",
+        FREE_TEXT: "Add a grade or a judge for its free text (docs/how-to/check-and-grade.md).",
+        NEVER_AGREES: "Add a grade that can compare its prose (docs/how-to/check-and-grade.md).",
         TOO_LONG: "Raise student.max_prompt_tokens and student.max_answer_tokens, and run a full cycle.",
         OPEN_END: "Close the passages with a tag on its own line, or put fixed text after them.",
         OPEN_START: "Open the passages with a tag on its own line, or put fixed text before them.",

@@ -1,4 +1,7 @@
-"""Run an agent against an environment and record a tape; then resume, fork or replay it. See docs/tapes.md."""
+"""Run an agent against an environment and record a tape; then resume, fork or replay it.
+
+See docs/how-to/record-an-agent.md.
+"""
 
 from mera.core.chat import Reply, Request, ToolCall
 from mera.core.slices import Usage

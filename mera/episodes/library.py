@@ -124,7 +124,9 @@ class Library(Document, frozen=True):
         except ValidationError as error:
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"]))
-            raise InputError(f"The library's {place} is refused: {problem['msg']}. See docs/programs.md.") from None
+            raise InputError(
+                f"The library's {place} is refused: {problem['msg']}. See docs/concepts/programs.md."
+            ) from None
 
     @model_validator(mode="after")
     def _names_are_unambiguous(self) -> Self:

@@ -169,7 +169,7 @@ class Reading:
         if "messages_display" in entry.value:
             return "tau-bench's few-shot text, which has lost its tool calls; ingest tau2 results instead"
         wanted = f"the format {self._settings.format}" if self._settings.format else "any known format"
-        return f"not a record of {wanted} (its fields: {fields_of(entry.value)}); see docs/formats.md"
+        return f"not a record of {wanted} (its fields: {fields_of(entry.value)}); see docs/reference/formats.md"
 
 
 def _guarded(items: Iterable[Item], entry: Entry) -> Iterator[Item]:

@@ -109,7 +109,7 @@ def _pieces(text: str) -> Iterator[tuple[str, str]]:
         yield name, _ESCAPED.sub(lambda found: f"&{found[1]}" if found[1] else "<", body)
         at = end + len(f"</{name}>")
     if rest := text[at:].strip():
-        raise MalformedError(f"{rest[:30]!r} at character {at:,} is outside the tags that docs/chain.md lists")
+        raise MalformedError(f"{rest[:30]!r} at character {at:,} is outside the tags that docs/concepts/chain.md lists")
 
 
 def _step(name: str, body: str) -> Tagged:

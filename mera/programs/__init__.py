@@ -1,1 +1,1 @@
-"""Skills as programs: the library, and the inducers that write it. See docs/programs.md."""
+"""Skills as programs: the library, and the inducers that write it. See docs/concepts/programs.md."""

@@ -25,7 +25,7 @@ class SandboxError(MeraError):
     def __str__(self) -> str:
         return (
             f"Python code can't be verified here: {self.args[0]}. It runs only in a sandbox, which needs Linux, "
-            "bubblewrap 0.8 or later on PATH, and user namespaces. See docs/verifiers.md."
+            "bubblewrap 0.8 or later on PATH, and user namespaces. See docs/how-to/check-and-grade.md."
         )
 
 

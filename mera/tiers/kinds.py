@@ -59,10 +59,10 @@ def backend_of(spec: TierSpec) -> TierBackend:
 def _own_kind(plugin: Plugin) -> TierKind:
     kind = plugin.find()
     if not (isinstance(kind, type) and issubclass(kind, TierKind)):
-        raise InputError(f"{plugin.name} must be a subclass of mera.tiers.TierKind. See docs/tiers.md.")
+        raise InputError(f"{plugin.name} must be a subclass of mera.tiers.TierKind. See docs/concepts/tiers.md.")
     if not re.fullmatch(TIER_NAME, str(getattr(kind, "name", ""))):
         raise InputError(f"{plugin.name} needs a `name` of up to 32 small letters, digits and underscores.")
     try:
         return kind()
     except TypeError as error:
-        raise InputError(f"{plugin.name} can't be made: {error}. See docs/tiers.md.") from error
+        raise InputError(f"{plugin.name} can't be made: {error}. See docs/concepts/tiers.md.") from error

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 SETTINGS_FILE = "mera.toml"
 _LAKE_WAIT_SECONDS = 60
 _TEMPLATE = """\
-# Any setting can also be set in the environment, as MERA_SECTION__KEY. docs/settings.md lists them all.
+# Any setting can also be set in the environment, as MERA_SECTION__KEY. docs/reference/settings.md lists them all.
 
 [workload]
 name = "{name}"  # The registered model's name in MLflow.
@@ -133,7 +133,9 @@ class Workload:
         """The kinds that a cycle fits."""
         tiers = tuple(name for name in self.settings.cascade.tiers if name != HOSTED or self.settings.hosted.models)
         if not tiers:
-            raise InputError("cascade.tiers has only hosted, and hosted.models names none. See docs/hosted.md.")
+            raise InputError(
+                "cascade.tiers has only hosted, and hosted.models names none. See docs/how-to/use-a-hosted-model.md."
+            )
         return tiers
 
     @property

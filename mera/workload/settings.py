@@ -214,17 +214,19 @@ def _from_text(text: str, field: FieldInfo | None) -> Any:
 def _explain(problem: Any, fields: Mapping[str, FieldInfo], origins: Mapping[str, str], path: Path) -> str:
     name, value = ".".join(map(str, problem["loc"][:2])), problem["input"]
     if name == "safety.rules":
-        return f"{origins.get(name, path)}: {_explain_rule(problem)}. See docs/safety.md."
+        return f"{origins.get(name, path)}: {_explain_rule(problem)}. See docs/how-to/write-safety-rules.md."
     if name == "prices.models" and len(problem["loc"]) > 3:
         name = 'prices.models."{}".{}'.format(*problem["loc"][2:4])
     if problem["type"] != "extra_forbidden":
         rule = "must be a list" if problem["type"] == "tuple_type" else problem["msg"].replace("Input", "it", 1)
-        return f"{origins.get(name, path)}: {name} is {value!r}, but {rule}. See docs/settings.md."
+        return f"{origins.get(name, path)}: {name} is {value!r}, but {rule}. See docs/reference/settings.md."
     if isinstance(value, dict) and value and "." not in name:
         name += f".{next(iter(value))}"
     same_key = [known for known in fields if known.partition(".")[2] == name.rpartition(".")[2]]
     close = same_key if same_key and "." not in name else _closest(name, same_key, fields)
-    step = f"Did you mean {' or '.join(close)}?" if close else "Remove it; docs/settings.md lists the settings."
+    step = (
+        f"Did you mean {' or '.join(close)}?" if close else "Remove it; docs/reference/settings.md lists the settings."
+    )
     return f"{origins.get(name, path)}: unknown setting {name}. {step}"
 
 

@@ -1,4 +1,4 @@
-"""The snippets in docs/clients.md, run as they are written but for the gateway's port."""
+"""The snippets in docs/how-to/connect-your-agent.md, run as they are written but for the gateway's port."""
 
 import asyncio
 import re
@@ -11,7 +11,7 @@ from tests.integration.gateway.rig import in_process
 
 pytestmark = pytest.mark.slow
 ADDRESS = "http://127.0.0.1:8000"
-PAGE = (ROOT / "docs" / "clients.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/how-to/connect-your-agent.md").read_text(encoding="utf-8")
 SNIPPETS = dict(re.findall(r"(?m)^## (.*)\n(?:(?!## ).*\n)*?```python\n([^`]*)```", PAGE))
 APIS = {
     "OpenAI chat completions": "chat",

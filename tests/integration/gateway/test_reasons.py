@@ -23,7 +23,7 @@ def test_a_label_never_holds_a_word_of_the_request():
 
 
 def test_every_setting_and_command_that_a_fix_names_exists():
-    text, commands = " ".join(reasons._FIXES.values()), (ROOT / "docs/commands.md").read_text()
+    text, commands = " ".join(reasons._FIXES.values()), (ROOT / "docs/reference/commands.md").read_text()
     named = re.findall(r"\b([a-z]+)\.([a-z_]+)\b", text)
     assert len(named) > 8
     assert [pair for pair in named if not hasattr(getattr(Settings(), pair[0]), pair[1])] == []

@@ -276,7 +276,7 @@ def test_the_runbooks_commands_do_what_it_says(workload):
     found = mined(workload.dataset(workload.snapshot())).experiences
     Shared.of(found).save(workload.imported.path)
     wrong = next(experience.id for some in found.values() for experience in some)
-    page = (ROOT / "docs/on-call.md").read_text().replace("disable ID", f"disable {wrong}")
+    page = (ROOT / "docs/how-to/roll-back.md").read_text().replace("disable ID", f"disable {wrong}")
     commands = [shlex.split(line) for line in re.findall(r"^mera (.+)$", page, re.MULTILINE)]
     champions = []
     for arguments in commands:

@@ -166,7 +166,7 @@ def test_babyais_view_turns_with_the_agent_and_giving_up_fails():
 
 
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    manual = (ROOT / "docs" / "tapes.md").read_text()
+    manual = (ROOT / "docs/how-to/record-an-agent.md").read_text()
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)

@@ -210,7 +210,7 @@ def test_a_users_reader_is_found_through_its_entry_point(traces, monkeypatch):
     (info := traces.folder / "arrows-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: arrows\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[mera.readers]\narrows = arrows_reader:read\n")
-    example = (ROOT / "docs/formats.md").read_text().partition("```python\n")[2].partition("```")[0]
+    example = (ROOT / "docs/reference/formats.md").read_text().partition("```python\n")[2].partition("```")[0]
     (traces.folder / "arrows_reader.py").write_text(example)
     monkeypatch.syspath_prepend(traces.folder)
     monkeypatch.setattr(plugins, "installed", plugins.installed.__wrapped__)

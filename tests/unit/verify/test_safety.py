@@ -18,7 +18,7 @@ from mera.workload.settings import load_settings
 from tests.helpers import ROOT, calls, request
 from tests.unit.episodes.shop import Till, saying
 
-DOCUMENTED = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / "safety.md").read_text(), re.DOTALL)
+DOCUMENTED = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/how-to/write-safety-rules.md").read_text(), re.DOTALL)
 RULES = SafetySettings.model_validate(tomllib.loads(DOCUMENTED[0])["safety"]).rules
 CONFIRMATION, TOTAL = (safety_check([rule]) for rule in RULES)
 FOUND = ("find_order", {"order": "A17"}, {"status": "delivered", "price": 20, "quantity": 3})

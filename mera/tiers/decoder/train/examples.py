@@ -36,7 +36,8 @@ class Selection:
             reasons = "; ".join(f"{n:,} {reason}" for reason, n in list(self.left_out.items())[:3])
             raise InputError(
                 f"No slice of the train split gives an answer to learn: {reasons}. Ingest more calls that end in "
-                "a tool call, JSON or a label, change the limit that is named, or add a grade (docs/verifiers.md)."
+                "a tool call, JSON or a label, change the limit that is named, or add a grade "
+                "(docs/how-to/check-and-grade.md)."
             )
 
 
