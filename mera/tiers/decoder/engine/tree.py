@@ -138,14 +138,14 @@ class StackedAttention:
 
     @classmethod
     def _blocks(cls, visible: torch.Tensor) -> torch.Tensor:
-        return pad(visible, (0, 0, 0, -len(visible) % cls._ROWS)).unflatten(0, (-1, cls._ROWS))
+        return pad(visible, (0, 0, 0, -len(visible) % cls._ROWS)).view(-1, cls._ROWS, visible.shape[1])
 
     def __call__(self, queries: torch.Tensor, memory: torch.Tensor, scale: float) -> torch.Tensor:
         (rows, heads, group, size), count = queries.shape, len(self._bias)
         keys, values = memory.index_select(0, self._keys).unflatten(0, (count, -1)).permute(2, 0, 3, 1, 4).unbind()
         filled = pad(queries * scale, (0, 0, 0, 0, 0, 0, 0, -rows % self._ROWS))
         folded = filled.unflatten(0, (count, -1)).transpose(1, 2).reshape(count, heads, -1, size)
-        output = (folded @ keys.transpose(2, 3)).add_(self._bias).softmax(-1) @ values
+        output: torch.Tensor = (folded @ keys.transpose(2, 3)).add_(self._bias).softmax(-1) @ values
         return output.view(count, heads, -1, group, size).transpose(1, 2).reshape(-1, heads * group * size)[:rows]
 
 
