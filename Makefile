@@ -3,7 +3,7 @@ BIN := .venv/bin
 IN_PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: install demo stack test test-quick lint format reference
+.PHONY: install demo stack test test-quick lint format reference docs
 
 install: .venv/installed
 
@@ -41,6 +41,9 @@ format: install
 
 reference: install
 	$(BIN)/python -m tests.reference
+
+docs: install
+	$(BIN)/mkdocs build
 
 bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
