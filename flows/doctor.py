@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from mera.core import progress
 from mera.core.errors import MeraError, brief
+from mera.core.values import counted
 from mera.flows.services import Services
 from mera.lake.queries import query
 from mera.maintenance.repair import Damage, Scan
@@ -95,7 +96,7 @@ def _store(workload: Workload) -> str:
 def _lake(workload: Workload) -> str:
     _require_none(Scan(workload).lake())
     head = workload.lake.head()
-    return f"{query(head, 'SELECT count(*) AS n FROM _calls')[0]['n']:,} slices."
+    return f"{counted(query(head, 'SELECT count(*) AS n FROM _calls')[0]['n'], 'call')}."
 
 
 def _live(workload: Workload) -> str:

@@ -36,7 +36,7 @@ def distil_team(plan: Plan, executor: Executor) -> DistilledSolo:
 def _distil(plan: Plan, executor: Executor) -> DistilledSolo:
     settings, team = plan.workload.settings.chain, arena_of(plan).scenario.agent
     require_binding(plan.verifiers.rules, delegated_by(team))
-    progress.report(_STAGE, 0, "reading the tapes")
+    progress.report(_STAGE, 0, "reading the conversations")
     found = train_trajectories(plan.snapshot, plan.data, team, settings, failed_calls(plan.train, plan.verifiers, team))
     examples, filters = examples_from(found, settings, plan.tokenizer, plan.limits)
     if not examples:
@@ -49,7 +49,7 @@ def _distil(plan: Plan, executor: Executor) -> DistilledSolo:
         reinforced, dapo = _dapo(plan, executor, state, adapters["sft"], adapters["dapo"])
         training = training.model_copy(update={"dapo": dapo})
         states |= {"dapo": reinforced} if dapo.updates else {}
-    progress.report(_STAGE, 1, f"{filters.kept:,} of {filters.tapes:,} tapes, loss {training.loss:.3f}")
+    progress.report(_STAGE, 1, f"{filters.kept:,} of {filters.tapes:,} conversations, loss {training.loss:.3f}")
     if len(states) > 1:
         success = {name: _choice_success(plan, states[name], adapters[name]) for name in states}
         training = training.model_copy(update={"choice_success": success, "chosen": better_of(success)})

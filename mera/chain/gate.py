@@ -50,7 +50,10 @@ def _report(plan: Plan, distilled: DistilledSolo) -> ChainReport:
         workload.lineage.record(name, plan.data, plan.look)
         decision = _judge(plan, version_folder(workload, "solo", name))
     else:
-        reason = "No tape of the train split passed the filters. Record the team's episodes, or change [chain]."
+        reason = (
+            "No conversation in the train split passed the filters. Record the team's episodes, or change [chain] "
+            "in mera.toml."
+        )
         decision = SoloDecision(verdict="insufficient_evidence", reason=reason)
     one = as_one(arena.scenario.agent)
     return ChainReport(

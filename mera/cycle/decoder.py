@@ -98,7 +98,7 @@ def _reinforce(rounds: Rounds, executor: Executor, trained: TrainedAdapter) -> _
     workload, adapter = rounds.plan.workload, rounds.named("reinforced")
     state, slices, prompts = practice_for(rounds, trained)
     if not slices:
-        progress.report(_REINFORCING, 1, "No slice is both hard and gradable.")
+        progress.report(_REINFORCING, 1, "No call is both hard and gradable.")
         return _Reinforcement()
     settings = rounds.settings.grpo.model_dump() | {"seed": rounds.settings.grpo.seed + rounds.number - 1}
     data: Json = {"state": state, "slices": slices, "prompts": prompts}

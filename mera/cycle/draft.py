@@ -84,7 +84,7 @@ def _why_nothing_is_learned(train: Sequence[tuple[Slice, Verdict]]) -> str:
     counts = Counter(causes[verdict.outcome] + verdict.reason * (verdict.outcome != "pass") for _, verdict in train)
     reasons = "; ".join(f"{count:,} {reason}" for reason, count in counts.most_common(3))
     return (
-        f"No slice of the train split gives an answer to learn: {reasons}. Ingest more calls that end in a tool call, "
+        f"No call in the train split gives an answer to learn: {reasons}. Ingest more calls that end in a tool call, "
         "JSON or a label, or add a grade (docs/how-to/check-and-grade.md)."
     )
 

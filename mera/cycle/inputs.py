@@ -12,7 +12,7 @@ from mera.core.cores import CORES
 from mera.core.errors import InputError
 from mera.core.slices import Slice
 from mera.core.stored import Document, Record
-from mera.core.values import Json, digest, file_digest
+from mera.core.values import Json, counted, digest, file_digest
 from mera.core.verdict import Verdict
 from mera.cycle.arena import arena_for
 from mera.cycle.checkpoint import CycleCheckpoint, discard_unfinished
@@ -217,8 +217,8 @@ class Plan:
         snapshot = self.workload.snapshot()
         if min_new_slices and (new := new_slices(self.workload, snapshot)) < min_new_slices:
             raise TooLittleTrafficError(
-                f"The teacher has answered {new:,} slices that no finished cycle had, and schedule.min_new_slices "
-                f"is {min_new_slices:,}."
+                f"The teacher has answered {counted(new, 'call')} that no finished cycle had, and "
+                f"schedule.min_new_slices is {min_new_slices:,}. Wait for more calls, or lower that setting."
             )
         return snapshot
 

@@ -317,7 +317,8 @@ def _judge(workload: Workload, data: Dataset, look: Look, pricing: Pricing, foun
         elif id not in book.skills:
             facts.lacks, facts.obstacles = f"under {settings.skills.min_examples} examples", {_TOO_RARE: 1.0}
         elif facts.gate_tapes < MIN_JUDGED_TAPES:
-            facts.lacks, facts.obstacles = f"{facts.gate_tapes} of {MIN_JUDGED_TAPES} gate tapes", {_TOO_RARE: 1.0}
+            facts.lacks = f"{facts.gate_tapes} of {MIN_JUDGED_TAPES} gate conversations"
+            facts.obstacles = {_TOO_RARE: 1.0}
         if not facts.obstacles:
             tiers, agreement = settings.cascade.tiers, verifiers.agreement
             _weigh(facts, opportunity_of(train[id], dollars, agreement, tiers, lambda s: s.id in taught, experienced))

@@ -101,7 +101,7 @@ def _tier_notes(draft: Draft, judgement: Judgement) -> list[str]:
     for spec in state.tiers if state.point else ():
         notes[f"The {spec.name} tier is off, since it saves nothing within the margin."] = spec not in state.tiers_on
     notes |= {
-        f"{imports:,} imported experiences were left out: this workload's tapes don't bear them out.": imports,
+        f"{imports:,} imported experiences were left out: this workload's calls don't bear them out.": imports,
         f"The baselines use the {judgement.lead} tier alone.": judgement.lead and len(state.tiers) > 1,
         "The episodes' teacher was the environment's script.": plan.arena and not plan.teacher,
     }

@@ -114,15 +114,18 @@ def read_recorded(snapshot: Snapshot, name: str) -> Recorded:
         found = [id for (id,) in db.execute(matching, [named, name]).fetchall()]
         if not found:
             raise InputError(
-                f"There is no such tape in the lake, and no such file: {name}. `mera tape list` shows the tapes."
+                f"There is no such conversation in the lake, and no such file: {name}. "
+                "`mera tape list` shows the conversations."
             )
         if len(found) > 1 and named not in found:
-            raise InputError(f"{len(found):,} tapes start with {name!r}, such as {found[0]}. Give more of the id.")
+            raise InputError(
+                f"The ids of {len(found):,} conversations start with {name!r}, such as {found[0]}. Give more of the id."
+            )
         id = named if named in found else found[0]
         rows = db.sql(_CALLS.replace(":where", gather(db, "tape_id = ?", [id]))).to_arrow_table().to_pylist()
         feedback = db.sql("FROM given ORDER BY timestamp").to_arrow_table().to_pylist()
     if not rows:
-        raise InputError(f"The tape {id} has been forgotten. `mera tape list` shows the others.")
+        raise InputError(f"The conversation {id} has been forgotten. `mera tape list` shows the others.")
     calls = tuple(map(_call, rows))
     outcomes = [one["score"] for one in feedback if one["name"] == "success" and one["score"] is not None]
     tape = Tape(

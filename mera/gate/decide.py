@@ -27,10 +27,13 @@ class GateSettings(Record, frozen=True):
     confidence: float = Field(0.95, gt=0.5, lt=1, description="That an admitted state holds the margin.")
     min_saving: float = Field(0.05, ge=0, lt=1, description="A share of the champion's cost, or the teacher's.")
     share: float | None = Field(
-        None, ge=LEAST_SHARE, le=MOST_SHARE, description="Of new tapes, for the gate split. Unset: sized to the lake."
+        None,
+        ge=LEAST_SHARE,
+        le=MOST_SHARE,
+        description="The share of new conversations that go to the gate split. Unset: sized to the lake.",
     )
-    max_slices: int = Field(2000, ge=1, description="The most recent slices of the gate split to judge on.")
-    report_slices: int = Field(1500, ge=1, description="The most recent slices of the report split to score.")
+    max_slices: int = Field(2000, ge=1, description="The most recent calls in the gate split to judge on.")
+    report_slices: int = Field(1500, ge=1, description="The most recent calls in the report split to score.")
     arm_slices: int = Field(100, ge=0, description="Of those, for the four arms. Each is answered up to 3 more times.")
 
     @property

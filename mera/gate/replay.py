@@ -9,6 +9,7 @@ from functools import cache, partial
 from mera.core import progress
 from mera.core.chat import Reply
 from mera.core.slices import Slice, Usage
+from mera.core.values import counted
 from mera.core.verdict import Grade, Verdict
 from mera.runtime.attempts import (
     Attempt,
@@ -164,7 +165,7 @@ async def replay_async(
     report(stage, 0)
     # A grade may wait on a sandbox or a judge, and the gateway replays on the loop that it serves from.
     outcomes = await asyncio.to_thread(grade_all, await asyncio.gather(*map(one, slices)))
-    report(stage, 1, f"{len(slices):,} slices")
+    report(stage, 1, counted(len(slices), "call"))
     return outcomes
 
 

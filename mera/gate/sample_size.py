@@ -75,9 +75,9 @@ def require_splits(data: Dataset, look: Look, settings: GateSettings) -> None:
         raise InputError("The lake has no traces. Run `mera ingest PATH` first, or try `mera demo`.")
     if (pieces := _pieces(data)) > _MOST_PIECES * len({slice.tape_id for slice in data.splits["gate"]}):
         raise InputError(
-            f"{pieces:,} tapes in the gate split carry on a conversation that is in another tape, so a state would be "
-            "judged on conversations that it learned from. This happens where an agent trims its history. Log a "
-            "conversation_id with each call, and ingest into a new workload."
+            f"{pieces:,} conversations in the gate split carry on a conversation that is stored under another id, so "
+            "a state would be judged on conversations that it learned from. This happens where an agent trims its "
+            "history. Log a conversation_id with each call, and ingest into a new workload."
         )
     for split, slices in data.splits.items():
         if not slices:
@@ -119,7 +119,7 @@ def judged_skills(book: SkillBook, look: Look) -> SkillBook:
     skills = {id: skill for id, skill in book.skills.items() if tapes[id] >= MIN_JUDGED_TAPES}
     if not skills:
         raise InputError(
-            f"No signature with a skill has {MIN_JUDGED_TAPES} tapes in the gate split, so none could be served. "
-            "Ingest more calls with the current prompt."
+            f"No signature with a skill has {MIN_JUDGED_TAPES} conversations in the gate split, so none could be "
+            "served. Ingest more calls with the current prompt."
         )
     return book.with_skills(skills)

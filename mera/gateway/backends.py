@@ -82,10 +82,10 @@ async def _replay(
     )
     if not slices:
         raise BrokenStateError(
-            f"Version {released.version} was judged on {judged}, and the slices to replay it on {backend} are "
+            f"Version {released.version} was judged on {judged}, and the calls to replay it on {backend} are "
             "not in this workload. Run `mera cycle` here."
         )
-    logger.warning("Replaying %d gate slices, since version %d is new to %s.", len(slices), released.version, backend)
+    logger.warning("Replaying %d gate calls, since version %d is new to %s.", len(slices), released.version, backend)
     with ExitStack() as stack:
         grade = await asyncio.to_thread(lambda: stack.enter_context(replay_grade(cascade.state.verifiers, get_teacher)))
         outcomes = await replay_async(cascade, grade, slices, "Replaying", _AT_ONCE)

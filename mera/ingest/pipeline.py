@@ -45,7 +45,7 @@ class Ingested:
 
     @property
     def summary(self) -> str:
-        counts = f"{counted(self.slices, 'new slice')} in {counted(self.tapes, 'tape')}"
+        counts = f"{counted(self.slices, 'new call')} in {counted(self.tapes, 'conversation')}"
         counts += f", {counted(self.duplicates, 'duplicate')}"
         feedback = f", {counted(self.feedback, 'piece')} of feedback" if self.feedback else ""
         lines = [f"{counts}, {self.quarantined:,} quarantined{feedback}."]

@@ -301,6 +301,7 @@ def query(snapshot: Snapshot, text: str) -> list[Json]:
             rows: list[Json] = result.project("*").to_arrow_table().to_pylist()
         except duckdb.Error as error:
             raise InputError(
-                f"{error}\nThe tables are slices, steps, signatures, feedback, labels, actions, audits and quarantine."
+                f"{error}\nThe tables are `slices` (one row for each call), `steps`, `signatures`, `feedback`, "
+                "`labels`, `actions`, `audits` and `quarantine`."
             ) from error
         return rows

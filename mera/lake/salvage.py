@@ -137,4 +137,5 @@ def _is(path: Path, table: str) -> bool:
 
 
 def _unlinked(count: int) -> str:
-    return f" {count:,} calls have no link to a tape, and were set aside. Ingest their logs again." * bool(count)
+    text = f" {count:,} calls have no link to a conversation, and were set aside. Ingest their logs again."
+    return text if count else ""

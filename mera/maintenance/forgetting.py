@@ -56,7 +56,8 @@ def forget_in(workload: Workload, selection: Selection, *, dry_run: bool) -> For
         found = forget(workload.lake, selection, dry_run=True)
         if found.unknown:
             raise InputError(
-                f"There is no tape {found.unknown[0]!r}, so nothing was removed. `mera sql` lists tape_id."
+                f"There is no conversation {found.unknown[0]!r}, so nothing was removed. "
+                "`mera tape list` shows the conversations and their ids."
             )
         # First: with MLflow down, the list would be lost for good.
         states = [state for artifact in ARTIFACTS for state in _trained_on(workload, artifact, found.slice_ids)]

@@ -430,7 +430,7 @@ class Scan:
             self._workload.ledger.charge(tapes)
         if entry:
             self._drop(entry)
-        return f"Which tapes were looked at is unknown, so all {len(tapes):,} in the gate split were charged."
+        return f"Which conversations were looked at is unknown, so all {len(tapes):,} in the gate split were charged."
 
     def _disable_all(self) -> str:
         workload, ids = self._workload, set[str]()

@@ -24,7 +24,7 @@ class Tidied:
     @property
     def summary(self) -> str:
         return (
-            f"{self.expired_slices:,} slices expired and {self.deleted_files:,} files were deleted. "
+            f"{self.expired_slices:,} calls expired and {self.deleted_files:,} files were deleted. "
             f"The lake has {self.files:,} files."
         )
 

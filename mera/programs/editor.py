@@ -122,9 +122,12 @@ class LibraryEditor:
                 if self.replayer.succeeds(edited, one):
                     worked += 1
                 elif self.replayer.succeeds(self.library, one):
-                    return f"The tape {one.tape} succeeds with {name} as it is, and fails after the edit."
+                    return f"The conversation {one.tape} succeeds with {name} as it is, and fails after the edit."
             if users and not worked:
-                return f"No tape that succeeded with {name} can be played again to test the edit. Use another name."
+                return (
+                    f"No conversation that succeeded with {name} can be played again to test the edit. "
+                    "Use another name."
+                )
         return None
 
 

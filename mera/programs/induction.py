@@ -58,7 +58,7 @@ def induce_libraries(plan: Plan) -> InducedLibraries:
     # The agent's own is judged too, so that a new rule reaches it even where every new program is refused.
     distinct = {library.version: library for library in (own, start, editor.library) if library.programs}
     induced = sum(program.author != "supplied" for program in editor.library.programs)
-    progress.report(_STAGE, 1, f"{induced:,} programs, from {len(train):,} tapes")
+    progress.report(_STAGE, 1, f"{induced:,} programs, from {len(train):,} conversations")
     return InducedLibraries(
         libraries=tuple(one for version, one in distinct.items() if agents is None or version != agents.version),
         inherited=(own.version, start.version),

@@ -286,8 +286,8 @@ def notes_on(
         "is not accuracy, and more labels could only narrow the drop.": is_partly_labelled,
         **{f"{counted(n, 'label')} did not count, since {why}.": n for why, n in data.unusable_labels.items()},
         f"Where the recorded answer is the only key, quality is agreement, not accuracy. The teacher was asked again "
-        f"on {again:,} slices, which gives the two quality figures. The gate takes it to agree with itself on the "
-        "other slices, and the intervals and baselines on all.": again,
+        f"on {again:,} calls, which gives the two quality figures. The gate takes it to agree with itself on the "
+        "other calls, and the intervals and baselines on all.": again,
         f"Teacher replay stopped early. {stopped}": stopped,
         f"{scores.ungradable_share:.0%} of calls can't be graded (free text or a cut-off answer). An answer to "
         "one counts as an error, unless it is the teacher's word for word.": scores.ungradable_share,
@@ -296,13 +296,13 @@ def notes_on(
         f"{data.other_api:,} calls came through an API that the gateway does not serve, so they save "
         "nothing here.": data.other_api,
         f"Token counts are estimated for {scores.estimated_usage_share:.0%} of calls.": scores.estimated_usage_share,
-        f"{data.seen_in_train:,} held-out slices repeat a training request, and were left out.": data.seen_in_train,
-        f"{data.superseded:,} held-out slices have a prompt that was since edited, and were left out.": data.superseded,
+        f"{data.seen_in_train:,} held-out calls repeat a training request, and were left out.": data.seen_in_train,
+        f"{data.superseded:,} held-out calls have a prompt that was since edited, and were left out.": data.superseded,
         f"Training took {data.inherited:,} calls from before an edit of their prompt, where the calls since agree "
         "with them.": data.inherited,
         f"The clock ended the decoder's training after {seen:,} of its {offered:,} examples, at {pace:.1f} a second. "
         "Raise train.max_minutes, or run it on a quieter machine.": seen < offered,
-        f"Training left out {sum(unused.values()):,} slices: {left_out}.": left_out,
+        f"Training left out {sum(unused.values()):,} calls: {left_out}.": left_out,
         "This architecture can't share prefixes, so it ran row by row, which is slower.": training
         and not training.packed,
     }

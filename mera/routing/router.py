@@ -63,7 +63,7 @@ _PIECE_CHARS = 4
 
 
 class RoutingSettings(Record, frozen=True):
-    max_slices: int = Field(1000, ge=1, description="The most recent slices of the calibrate split to use.")
+    max_slices: int = Field(1000, ge=1, description="The most recent calls in the calibrate split to use.")
     embedding_model: str = Field(
         "sentence-transformers/all-MiniLM-L6-v2",
         description="A Hugging Face text encoder or a local folder, kept only if it beats the words. Empty: none.",

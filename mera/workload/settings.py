@@ -42,11 +42,17 @@ class ProgramSettings(ProgramLimits, frozen=True):
     inducer: Literal["off", "templates", "model"] = Field(
         "off", description="What writes [programs](programs.md) in a cycle: `off`, `templates` or `model`."
     )
-    min_tapes: int = Field(3, ge=2, description="For `templates`: that must show a sequence, a wording or a join.")
-    min_precision: float = Field(0.95, gt=0.5, le=1, description="For `templates`: among the tapes that one fits.")
+    min_tapes: int = Field(
+        3, ge=2, description="For `templates`: the conversations that must show a sequence, a wording or a join."
+    )
+    min_precision: float = Field(
+        0.95, gt=0.5, le=1, description="For `templates`: among the conversations that one fits."
+    )
     max_dollars: float = Field(1, gt=0, description="For `model`, in one cycle. It counts toward the teacher's too.")
     max_turns: int = Field(30, ge=1, description="For `model`: its calls in one cycle.")
-    replay_tapes: int = Field(200, ge=1, description="For each program that an edit affects: tapes played again.")
+    replay_tapes: int = Field(
+        200, ge=1, description="For each program that an edit affects: conversations played again."
+    )
 
 
 class ChainSettings(Record, frozen=True):
@@ -65,7 +71,7 @@ class ChainSettings(Record, frozen=True):
 
 
 class GatewaySettings(Record, frozen=True):
-    holdout: float = Field(0.05, ge=0, le=1, description="The share of tapes that the teacher answers whole.")
+    holdout: float = Field(0.05, ge=0, le=1, description="The share of conversations that the teacher answers whole.")
     student_models: tuple[str, ...] = Field(
         (), description="Of the models that a state was judged on, it takes only these. Empty: all of them."
     )
@@ -83,7 +89,9 @@ class ReleaseSettings(Record, frozen=True):
         description="Whether an admitted version starts its canary, and a proven one becomes champion, unasked.",
     )
     steps: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field(
-        (0.05, 0.25, 0.5, 1.0), min_length=1, description="The canary's shares of the tapes outside the holdout."
+        (0.05, 0.25, 0.5, 1.0),
+        min_length=1,
+        description="The canary's shares of the conversations outside the holdout.",
     )
     shadow_audits: int = Field(50, ge=0, description="Before the first step. 0 skips the shadow.")
     step_audits: int = Field(50, ge=1, description="New ones at each step, before the next.")
@@ -115,7 +123,7 @@ class UiSettings(Record, frozen=True):
 
 
 class LakeSettings(Record, frozen=True):
-    keep_days: float | None = Field(None, ge=1, le=36500, description="Older tapes expire. Unset: none does.")
+    keep_days: float | None = Field(None, ge=1, le=36500, description="Older conversations expire. Unset: none does.")
 
 
 class ServiceSettings(Record, frozen=True):

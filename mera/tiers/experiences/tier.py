@@ -29,7 +29,7 @@ class ExperiencesKind(TierKind):
 
     def fit(self, data: TrainingData, folder: Path) -> TierSpec | Declined:
         if not data.book.can_replay:
-            return Declined("no step of the tapes always has the same answer")
+            return Declined("no step of the conversations always has the same answer")
         return TierSpec(name=self.name, limits_novelty=False)
 
     async def open(self, spec: TierSpec, folder: Path, book: SkillBook) -> Tier:

@@ -67,7 +67,7 @@ def test_a_scheduled_cycle_needs_evidence_and_slices_that_no_finished_cycle_had(
     with Plan(workload, min_new_slices=900).underway():
         pass
     arrive(workload, range(900, 910))
-    with pytest.raises(TooLittleTrafficError, match=r"answered 10 slices .* is 11"):
+    with pytest.raises(TooLittleTrafficError, match=r"answered 10 calls .* is 11"):
         Plan(workload, min_new_slices=11)
     assert not Plan(workload, min_new_slices=10).resumed
 

@@ -143,7 +143,7 @@ def test_the_teacher_is_held_to_the_safety_rules(mera, tmp_path, caplog, teacher
         (["record", "--environment", "builtins:dict"], "returned dict, not a Scenario"),
         (["record", "--environment", "help-desk", "--model", "big"], "--url"),
         (["show", "mera.toml"], "is not a tape file"),
-        (["show", "absent.json"], "no such tape in the lake"),
+        (["show", "absent.json"], "no such conversation in the lake"),
         (["replay", "."], "no .json file"),
     ],
 )

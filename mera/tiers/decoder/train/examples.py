@@ -35,7 +35,7 @@ class Selection:
         if not self.answers:
             reasons = "; ".join(f"{n:,} {reason}" for reason, n in list(self.left_out.items())[:3])
             raise InputError(
-                f"No slice of the train split gives an answer to learn: {reasons}. Ingest more calls that end in "
+                f"No call in the train split gives an answer to learn: {reasons}. Ingest more calls that end in "
                 "a tool call, JSON or a label, change the limit that is named, or add a grade "
                 "(docs/how-to/check-and-grade.md)."
             )

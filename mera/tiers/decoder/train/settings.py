@@ -14,10 +14,10 @@ RUNGS = 3
 class TrainSettings(Record, frozen=True):
     max_minutes: float = Field(30, gt=0, description="For each cycle. The learning rate is down to zero by then.")
     epochs: int = Field(3, ge=1, description="Passes over the examples, if time allows.")
-    batch_size: int = Field(8, ge=1, description="Examples per step. A tape's calls are kept together.")
+    batch_size: int = Field(8, ge=1, description="Examples per step. A conversation's calls are kept together.")
     learning_rate: float = Field(3e-4, gt=0, description="At its peak, for LoRA's A matrices. B's is ten times it.")
     rank: int = Field(16, ge=1, description="Of the LoRA adapter, which covers every linear layer but the last.")
-    max_slices: int = Field(50_000, ge=1, description="The most recent slices of the train split to use.")
+    max_slices: int = Field(50_000, ge=1, description="The most recent calls in the train split to use.")
     feedback: tuple[str, ...] = Field(
         (), description="Names of feedback whose score, under release.bad_score, marks an answer as wrong."
     )
