@@ -33,7 +33,8 @@ def commands():
         options = (param.get_help_record(context) for param in command.params if param.name != "json")
         lines = [f"- `{flag}`: {text}" for flag, text in filter(None, options) if text]
         heading = f"### `{f'mera {name} {usage}'.strip()}`"
-        sections.append("\n\n".join(filter(None, [heading, command.help, "\n".join(lines)])))
+        example = f"Example: `{command.epilog.splitlines()[-1].strip()}`"
+        sections.append("\n\n".join(filter(None, [heading, command.help, "\n".join(lines), example])))
     return "\n\n".join(sections)
 
 

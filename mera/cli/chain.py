@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 _environment = click.option("--environment", metavar="NAME", help="The team's. The default is episodes.environment.")
 
 
-@command
+@command("chain export trajectories.jsonl")
 @click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
 @click.argument("tapes", metavar="[TAPE_FILE]...", nargs=-1)
 @_environment
 def export(session: Session, file: Path, tapes: tuple[str, ...], environment: str | None) -> None:
-    """Write the train split's tapes, or those in these files and folders, as tagged trajectories. None is filtered."""
+    """Write the train split's conversations, or these tape files, as tagged trajectories. None is filtered."""
     from mera.chain.trajectories import UNSAFE, breaks_a_rule, named_for_ingest, train_trajectories, trajectory_of
     from mera.cli.playing import scenario_for
     from mera.cli.tapes import _files, _load
@@ -41,16 +41,16 @@ def export(session: Session, file: Path, tapes: tuple[str, ...], environment: st
             found = [one if isinstance(one, str) else named_for_ingest(one) for one in stored]
     lines = [dumps(one.as_record(team)) + "\n" for one in found if not isinstance(one, str)]
     left_out = Counter(one for one in found if isinstance(one, str))
-    reasons = "".join(f" Left out {count:,}: the tape {why}." for why, count in left_out.items())
+    reasons = "".join(f" Left out {count:,}: the conversation {why}." for why, count in left_out.items())
     if not lines:
-        raise InputError(f"No tape gives a trajectory.{reasons} `mera tape record` writes some of this team's.")
+        raise InputError(f"No conversation gives a trajectory.{reasons} `mera tape record` writes some of this team's.")
     with atomic(file) as temporary:
         temporary.write_text("".join(lines), encoding="utf-8")
     value = {"path": str(file), "trajectories": len(lines), "left_out": left_out}
     session.show(value, f"Wrote {len(lines):,} trajectories to {file}.{reasons}")
 
 
-@command
+@command("chain run champion --episodes 5")
 @click.argument("version")
 @click.option("--episodes", type=click.IntRange(1, 10**6), default=1, help="How many. The default is 1.")
 @click.option("--seed", type=click.IntRange(0, 2**62), default=0, help="Of the first episode. The rest count up.")
@@ -103,7 +103,8 @@ chain = click.Group("chain", [export, run], help="Export a team's trajectories, 
 def chain_text(report: "ChainReport") -> str:
     counts, training = report.filters, report.training
     rows = {
-        "Tapes": f"{counts.tapes:,}" + "".join(f"; unusable, {n:,}: {why}" for why, n in counts.unusable.items()),
+        "Conversations": f"{counts.tapes:,}"
+        + "".join(f"; unusable, {n:,}: {why}" for why, n in counts.unusable.items()),
         "Dropped": f"{counts.wrong:,} wrong, {counts.unjudged:,} not judged, {counts.redundant:,} redundant, "
         f"{counts.too_few_hops:,} with too few hops, {counts.unreflective:,} with no reflection",
         "Kept": f"{counts.kept:,}, and {counts.copies_added:,} copies of the {counts.corrections:,} that self-correct",

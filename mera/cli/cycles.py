@@ -68,7 +68,7 @@ must = "0 < args.amount <= order.price * order.quantity - refunded"
 """
 
 
-@command
+@command("cycle --quick")
 @click.argument("paths", metavar="[PATH]...", nargs=-1)
 @click.option(
     "--cycles", metavar="N", type=click.IntRange(1, 100), help="Learn for up to N cycles, and gate the best one."
@@ -76,11 +76,11 @@ must = "0 < args.amount <= order.price * order.quantity - refunded"
 @click.option("--quick", is_flag=True, help="Leave out the decoder, which takes most of a cycle's time.")
 def cycle(session: Session, paths: tuple[str, ...], cycles: int | None, quick: bool) -> None:
     """Train, gate and register a candidate, after ingesting any PATH."""
-    from mera.flows.launch import run_cycle
     from mera.release.versions import open_registry
 
+    done = session.cycle(*paths, quick=quick, cycles=cycles)
+    version, report = done.version, done.figures
     with session.workload() as workload:
-        version, report = run_cycle(workload, session.locate(paths), cycles, quick=quick)
         steps = next_steps(session, workload, version, report)
         for artifact, part in zip(COMPANIONS, (report.programs, report.chain), strict=True):
             if part and part.verdict == "admitted" and (newest := open_registry(workload, artifact).latest()):
@@ -88,12 +88,11 @@ def cycle(session: Session, paths: tuple[str, ...], cycles: int | None, quick: b
     show_verdict(session, version, report, steps)
 
 
-@command
+@command("demo")
 @click.argument("folder", metavar="[DIR]", default="mera-demo", type=click.Path(path_type=Path))
 def demo(session: Session, folder: Path) -> None:
     """Run one cycle on synthetic help-desk traffic, and promote the result if it is admitted."""
     from mera.demo.traffic import write_traffic
-    from mera.flows.launch import run_cycle
     from mera.models.pinning import CPU_STUDENT
     from mera.workload.folder import SETTINGS_FILE, create_workload
 
@@ -104,19 +103,14 @@ def demo(session: Session, folder: Path) -> None:
     if not settings.exists():
         create_workload(session.folder, _DEMO_SETTINGS.format(student=CPU_STUDENT))
         write_traffic(traffic, 2800, typos=True)
-    with session.workload() as workload:
-        from mera.release.controller import Releases
-
-        version, report = run_cycle(workload, [str(traffic)])
-        if report.verdict == "admitted":
-            Releases(workload).promote(str(version))
-    promoted = f" Version {version} is now the champion." if report.verdict == "admitted" else ""
-    show_verdict(
-        session, version, report, [f"The traffic was synthetic.{promoted}", f"Next: {session.command('report')}"]
-    )
+    done, said = session.cycle(traffic), "The traffic was synthetic."
+    if done.verdict == "admitted":
+        session.promote(done.version)
+        said += f" Version {done.version} is now the champion."
+    show_verdict(session, done.version, done.figures, [said, f"Next: {session.command('report')}"])
 
 
-@command
+@command('schedule --cron "0 3 * * *"')
 @click.option("--cron", required=True, metavar="TEXT", help="When cycles start, such as '0 3 * * *'.")
 @click.option("--timezone", default="UTC", show_default=True, help="Of --cron, such as Europe/Paris.")
 @click.option("--port", default=0, type=click.IntRange(0, 65535), help="Of the embedded server. Unset: a free one.")
@@ -134,6 +128,7 @@ def schedule(session: Session, cron: str, timezone: str, port: int, pool: str | 
     if pool and not workload.settings.services.prefect_api_url:
         raise InputError("--pool needs a Prefect server that outlasts this command. Set services.prefect_api_url.")
     with suppress(KeyboardInterrupt), workload.lock("schedule", wait=False):
+        click.echo("Starting Prefect.", err=True)
         services = Services(workload, port)
         from mera.flows.deployments import deploy, next_run, serve
 

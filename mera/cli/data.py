@@ -11,44 +11,39 @@ from mera.cli.text import forgetting_text, inspection_text, table_text
 from mera.core.errors import InputError
 
 
-@command
+@command("init my-agent")
 @click.argument("folder", metavar="[DIR]", default=".", type=click.Path(path_type=Path))
 def init(session: Session, folder: Path) -> None:
     """Write a short mera.toml that works unedited."""
-    from mera.workload.folder import create_workload, settings_text
+    from mera.workload.folder import SETTINGS_FILE
 
     session.folder /= folder
-    path = create_workload(session.folder, settings_text(session.folder))
-    session.show({"path": str(path)}, f"Wrote {path}.\nNext: {session.command('ingest YOUR_TRACES')}")
+    path = session._create().folder / SETTINGS_FILE
+    session.show({"path": str(path)}, f"Wrote {path}.", "ingest YOUR_TRACES")
 
 
-@command
+@command("ingest traces/")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--format", metavar="NAME", help="Read every file as this format, rather than recognise it.")
 @click.option("--column", "columns", metavar="FIELD=NAME", multiple=True, help="Map a table's column. Repeatable.")
 def ingest(session: Session, paths: tuple[str, ...], format: str | None, columns: tuple[str, ...]) -> None:
-    """Add traces to the lake, from files, folders, globs, s3:// or mlflow://EXPERIMENT."""
-    with session.workload() as workload:
-        given = workload.settings.ingest
-        settings = given.model_copy(update={"format": format or given.format, "columns": given.columns + columns})
-        result = workload.ingest(session.locate(paths), settings)
-    session.show(asdict(result), result.summary + (f"\nNext: {session.command('inspect')}" if result.slices else ""))
+    """Add recorded calls to the workload, from files, folders, globs, s3:// or mlflow://EXPERIMENT."""
+    mapped = {field: name for field, _, name in (column.partition("=") for column in columns)}
+    result = session.ingest(*paths, format=format, columns=mapped)
+    session.show(asdict(result), result.summary, "inspect" if result.slices or result.duplicates else "")
 
 
-@command
+@command("-C my-agent inspect")
 def inspect(session: Session) -> None:
     """Show what each prompt costs, the most that could be saved, and the next step, before any training."""
-    from mera.cycle.inspection import inspect_workload
-
-    with session.workload() as workload:
-        found = inspect_workload(workload)
-    session.show(asdict(found), f"{inspection_text(found)}\nNext: {session.command(found.command)}")
+    found = session.inspect()
+    session.show(asdict(found), inspection_text(found), found.command)
 
 
-@command
+@command('sql "SELECT model, count(*) FROM slices GROUP BY model"')
 @click.argument("query")
 def sql(session: Session, query: str) -> None:
-    """Run read-only SQL on slices, steps, signatures, feedback, labels, audits and quarantine."""
+    """Run read-only SQL on slices (the calls), steps, signatures, feedback, labels, audits and quarantine."""
     from mera.lake.queries import query as run_query
 
     with session.workload() as workload:
@@ -56,7 +51,7 @@ def sql(session: Session, query: str) -> None:
     session.show(rows, "" if session.json else table_text(rows))
 
 
-@command
+@command("export train.jsonl")
 @click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
 @click.option("--split", type=click.Choice(["train", "calibrate", "gate", "report", "all"]), default="train")
 @click.option("--signature", "signatures", metavar="ID", multiple=True, help="Only this signature. Repeatable.")
@@ -86,9 +81,11 @@ def export(session: Session, file: Path, split: str, signatures: tuple[str, ...]
     session.show({"path": str(file), "examples": written, "left_out": left_out}, "\n".join(lines))
 
 
-@command
+@command("forget --until 2025-01-01 --dry-run")
 @click.argument("tapes", metavar="[TAPE]...", nargs=-1)
-@click.option("--tape", "more", metavar="TAPE", multiple=True, help="A tape_id, or your own conversation or trace id.")
+@click.option(
+    "--tape", "more", metavar="TAPE", multiple=True, help="A conversation: its tape_id, or your own id for it."
+)
 @click.option("--since", metavar="TIME", help="Calls at or after this time (UTC unless it has a zone).")
 @click.option("--until", metavar="TIME", help="Calls before this time.")
 @click.option("--quarantine", is_flag=True, help="Everything in quarantine.")
@@ -102,14 +99,14 @@ def forget(
     quarantine: bool,
     dry_run: bool,
 ) -> None:
-    """Remove tapes or a time range for good, and list the states that were trained on them."""
+    """Remove conversations or a time range for good, and list the versions that were trained on them."""
     from mera.ingest.times import time_range
     from mera.lake.forget import Selection
     from mera.maintenance.forgetting import forget_in
 
     selection = Selection(tapes + more, time_range(since, until), quarantine)
     if selection == Selection():
-        raise InputError("Name a tape, a time range with --since and --until, or --quarantine.")
+        raise InputError("Name a conversation, a time range with --since and --until, or --quarantine.")
     with session.workload() as workload:
         result = forget_in(workload, selection, dry_run=dry_run)
-    session.show(asdict(result), forgetting_text(result))
+    session.show(asdict(result), forgetting_text(result), "cycle" if result.states and not dry_run else "")

@@ -21,22 +21,22 @@ _reason = click.option("--reason", default="", help="Why, for the history.")
 _version = click.option("--version", metavar="VERSION", help="A number or an alias. The default is the newest.")
 
 
-@command
+@command("skills list --version champion")
 @_version
 def list_(session: Session, version: str | None) -> None:
-    """List a version's experiences, with their support, success rate and source tapes."""
+    """List a version's experiences, with their support, success rate and source conversations."""
     _list(session, version, ())
 
 
-@command
+@command("skills search refund")
 @click.argument("words", metavar="WORD...", nargs=-1, required=True)
 @_version
 def search(session: Session, words: tuple[str, ...], version: str | None) -> None:
-    """List the experiences that hold every word, in their text, id, signature or source tapes."""
+    """List the experiences that hold every word, in their text, id, signature or source conversations."""
     _list(session, version, words)
 
 
-@command
+@command('skills disable ID --reason "The refund policy changed"')
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @_reason
 def disable(session: Session, ids: tuple[str, ...], reason: str) -> None:
@@ -44,7 +44,7 @@ def disable(session: Session, ids: tuple[str, ...], reason: str) -> None:
     _switch(session, ids, reason, on=False)
 
 
-@command
+@command("skills enable ID")
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @_reason
 def enable(session: Session, ids: tuple[str, ...], reason: str) -> None:
@@ -52,11 +52,11 @@ def enable(session: Session, ids: tuple[str, ...], reason: str) -> None:
     _switch(session, ids, reason, on=True)
 
 
-@command
+@command("skills export experiences.json")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @_version
 def export(session: Session, file: Path, version: str | None) -> None:
-    """Write a version's experiences to a new JSON file, without disabled ones or the ids of their tapes."""
+    """Write a version's experiences to a new JSON file, without disabled ones or the ids of their conversations."""
     from mera.tiers.experiences.store import Shared
 
     if file.exists():
@@ -72,7 +72,7 @@ def export(session: Session, file: Path, version: str | None) -> None:
     session.show({"version": number, "experiences": shared.count}, text)
 
 
-@command
+@command("skills import experiences.json")
 @click.argument("file")
 def import_(session: Session, file: str) -> None:
     """Offer a file's experiences to the next cycle. None answers a call until the gate has admitted it."""
@@ -81,8 +81,8 @@ def import_(session: Session, file: str) -> None:
     shared = Shared.read(Path(session.locate([file])[0]))
     with session.workload() as workload, workload.lock("experiences"):
         workload.imported.add(shared)
-    text = f"Imported {shared.count:,} experiences. Those that your tapes bear out go to the gate."
-    session.show({"experiences": shared.count}, f"{text}\nNext: {session.command('cycle')}")
+    text = f"Imported {shared.count:,} experiences. Those that your conversations bear out go to the gate."
+    session.show({"experiences": shared.count}, text, "cycle")
 
 
 COMMANDS = {"list": list_, "search": search, "disable": disable, "enable": enable, "export": export, "import": import_}
@@ -97,7 +97,7 @@ def _switch(session: Session, ids: Sequence[str], reason: str, *, on: bool) -> N
     with session.workload() as workload:
         done = switch(workload, ids, on=on, who=whoever_runs_this(), reason=reason)
     text = f"{'Enabled' if on else 'Disabled'} {', '.join(done.chosen)}."
-    session.show({"disabled": done.disabled}, "\n".join([text, *done.warnings]))
+    session.show({"disabled": done.disabled}, "\n".join([text, *done.warnings]), "skills list")
 
 
 def _experiences(workload: "Workload", version: str | None) -> "tuple[int, dict[str, tuple[Experience, ...]]]":
@@ -132,7 +132,8 @@ def _text(row: Json) -> str:
     states = [f"{name} is {' or '.join(b['kinds'])}" for name, b in row["conditions"].items() if _is_state(b)]
     lines = [row["text"], *([f"if {'; '.join(states)}"] if states else []), f"from {', '.join(row['tapes'][:2])}"]
     held_out = f"{row['held_out_right']:,} of {row['held_out_right'] + row['held_out_wrong']:,} right held out"
-    head = f"{row['id']}  {row['support']:,} tapes, {row['success_rate']:.1%} success, {held_out}, {', '.join(marks)}"
+    support = f"{row['support']:,} conversations, {row['success_rate']:.1%} success"
+    head = f"{row['id']}  {support}, {held_out}, {', '.join(marks)}"
     return "\n".join(
         [head, *(textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    ") for line in lines)]
     )

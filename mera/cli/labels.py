@@ -23,7 +23,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 _LISTED, _REQUEST_CHARS = 20, 8000
 
 
-@command
+@command("labels import labels-todo.csv")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 def import_(session: Session, paths: tuple[str, ...]) -> None:
     """Add true answers from JSONL or a table, with `answer`, and `call_id` or `tape_id`."""
@@ -46,7 +46,7 @@ def import_(session: Session, paths: tuple[str, ...]) -> None:
     lines += [f"{counted(n, 'label')} will not count, since {why}." for why, n in unusable.items()]
     if unusable:
         lines.append("Write each as the teacher would, or put the fields that it leaves out in verify.ignore_fields.")
-    session.show(asdict(found) | {"unusable": unusable}, "\n".join([*lines, f"Next: {session.command(step)}"]))
+    session.show(asdict(found) | {"unusable": unusable}, "\n".join(lines), step)
 
 
 def _could_be_judged_again(workload: "Workload") -> bool:
@@ -72,7 +72,7 @@ def _rows(workload: "Workload") -> list[Json]:
     return [vars(one) | {"answer": as_answer(one.answer)} for one in labels_in(workload.snapshot("if needed"))]
 
 
-@command
+@command("labels list")
 def list_(session: Session) -> None:
     """Show the labels that stand."""
     with session.workload() as workload:
@@ -84,7 +84,7 @@ def list_(session: Session) -> None:
     session.show(rows, text if rows else f"There are no labels. Next: {session.command('labels todo')}")
 
 
-@command
+@command("labels export labels.csv")
 @click.argument("file", default="labels.jsonl", type=_FILE)
 def export(session: Session, file: Path) -> None:
     """Write the labels that stand, as JSONL, or as a table if FILE ends in .csv."""
@@ -95,7 +95,7 @@ def export(session: Session, file: Path) -> None:
     session.show({"path": str(file), "labels": len(rows)}, f"Wrote {counted(len(rows), 'label')} to {file}.")
 
 
-@command
+@command("labels withdraw --source labels-todo.csv")
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option("--source", "sources", metavar="FILE", multiple=True, help="All that came from this file. Repeatable.")
 def withdraw(session: Session, ids: tuple[str, ...], sources: tuple[str, ...]) -> None:
@@ -110,7 +110,7 @@ def withdraw(session: Session, ids: tuple[str, ...], sources: tuple[str, ...]) -
     session.show({"withdrawn": count}, text)
 
 
-@command
+@command("labels todo --version 1")
 @click.argument("file", default="labels-todo.csv", type=_FILE)
 @click.option("--version", metavar="VERSION", help="By number or alias. The default is the newest.")
 @click.option("--for-judge", is_flag=True, help="Instead, hosted models' free text to mark `pass` or `fail`.")

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,47 +9,45 @@ import click
 
 from mera.cli import chain, cycles, data, labels, releases, serving, skills, tapes, upkeep, versions
 from mera.cli.session import Session, json_option
-from mera.cli.terminal import silence_exit
 from mera.cli.text import printable
 from mera.core.cores import size_thread_pools
-from mera.core.errors import MeraError, explained
+from mera.core.errors import MeraError
 from mera.core.processes import collect_garbage_rarely
 from mera.core.telemetry import turn_off_telemetry
+from mera.core.terminal import failure_text, silence_exit
 
-_COMMANDS = [
-    data.init,
-    cycles.demo,
-    data.ingest,
-    data.inspect,
-    data.sql,
-    data.export,
-    data.forget,
-    labels.labels,
-    cycles.cycle,
-    versions.judge,
-    versions.replay,
-    versions.report,
-    skills.skills,
-    tapes.tape,
-    chain.chain,
-    releases.status,
-    releases.promote,
-    releases.canary,
-    releases.rollback,
-    releases.history,
-    cycles.schedule,
-    serving.serve,
-    serving.ui,
-    versions.adapter,
-    upkeep.doctor,
-    upkeep.repair,
-    upkeep.tidy,
-    upkeep.backup,
-    upkeep.restore,
-]
+JOBS = {
+    "Get started": [cycles.demo, data.init, data.ingest, data.inspect],
+    "Train and judge a version": [cycles.cycle, versions.report, versions.judge, versions.replay, labels.labels],
+    "Serve and release": [
+        serving.serve,
+        releases.promote,
+        releases.canary,
+        releases.rollback,
+        cycles.schedule,
+        versions.adapter,
+    ],
+    "See what is live": [releases.status, releases.history, serving.ui],
+    "Work with the recorded calls": [data.sql, data.export, data.forget],
+    "Work with an agent's skills and episodes": [skills.skills, tapes.tape, chain.chain],
+    "Look after a workload": [upkeep.doctor, upkeep.repair, upkeep.tidy, upkeep.backup, upkeep.restore],
+}
 
 
-@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+class _ByJob(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for job, commands in JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(str(one.name).ljust(width), one.get_short_help_str(200)) for one in commands])
+
+
+@click.group(
+    cls=_ByJob,
+    commands=[one for commands in JOBS.values() for one in commands],
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="To see it work, run `mera demo`. For a command's options and an example, run `mera COMMAND --help`.",
+)
 @click.option(
     "-C", "folder", metavar="DIR", default=".", type=click.Path(path_type=Path), help="The workload's folder."
 )
@@ -63,7 +60,7 @@ def mera(session: Session, folder: Path) -> None:
 
 
 def run(arguments: Sequence[str], session: Session) -> int:
-    """The exit code: 0 done, 1 it failed, 2 the input or the call is wrong."""
+    """The exit code: 0 done, 1 it failed, 2 the input or the command is wrong."""
     turn_off_telemetry()
     size_thread_pools()
     try:
@@ -75,25 +72,12 @@ def run(arguments: Sequence[str], session: Session) -> int:
         message, code = "Stopped.", 130
     except MeraError as error:
         message, code = str(error), error.exit_code
-    except ModuleNotFoundError as error:
-        message, code = explained(error), 1
     except Exception as error:
-        message, code = explained(error) + _log_traceback(session), 1
+        message, code = failure_text(error, session.log), 1
     click.echo(printable(message), err=True)
     if session.json:
         session.show({"error": message}, "")
     return code
-
-
-def _log_traceback(session: Session) -> str:
-    if session.log is None:
-        return ""
-    try:
-        with session.log.open("a", encoding="utf-8") as file:
-            traceback.print_exc(file=file)
-    except OSError:  # Such as the full disk that is being reported.
-        return ""
-    return f" The details are in {session.log}."
 
 
 def main() -> None:

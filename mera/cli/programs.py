@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mera.report.artifacts import ProgramEvidence
 
 
-@command
+@command("skills library library.json")
 @click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
 @click.option("--version", metavar="VERSION", default="champion", help="The library's own. The default is champion.")
 def library(session: Session, file: Path, version: str) -> None:

@@ -1,19 +1,21 @@
 """Commands that show and change what is served."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import click
 
+from mera.api import Release
 from mera.cli.session import Session, command, of_option
 from mera.core.artifacts import Artifact
 from mera.core.errors import MeraError
 from mera.core.values import Json, counted
 
 if TYPE_CHECKING:
-    from mera.release.controller import Outcome
-    from mera.release.live import LiveRecord
+    from mera.release.health import Health
+    from mera.release.live import Live, LiveRecord
     from mera.release.prompt_edits import EditStatus
+    from mera.release.registry import Version
     from mera.release.status import Outcomes
     from mera.workload.folder import Workload
 
@@ -25,7 +27,7 @@ _force = click.option("--force", is_flag=True, help="Release a version that was 
 _reason = click.option("--reason", default="", help="Why, for the history. Needed with --force.")
 
 
-@command
+@command("-C my-agent status")
 def status(session: Session) -> None:
     """Show whether a person is needed, what is live, and what the evidence says of it."""
     from mera.lake.queries import sharing
@@ -93,7 +95,16 @@ def status(session: Session) -> None:
     rows += [row for edit in standing.edits for row in _edit_rows(edit)]
     rows += [("WARNING", text) for text in caveats]
     value |= {"coverage": covered and asdict(covered), "savings": asdict(saved) | {"net": saved.net}}
-    session.show(value, "\n".join(f"{a:<9} {b}" for a, b in rows))
+    session.show(value, "\n".join(f"{a:<9} {b}" for a, b in rows), "" if alarms else _next_step(live, latest, health))
+
+
+def _next_step(live: "Live", latest: "Version | None", health: "Health") -> str:
+    """Nothing, where a gateway serves and no newer version waits. An alarm names its own step."""
+    if latest is None:
+        return "inspect"
+    if latest.number not in live.aliases.values() and not (live.champion and latest.verdict != "admitted"):
+        return f"report {latest.number}"
+    return "" if any(beat.is_running for beat in health.gateways) else "serve"
 
 
 def _edit_rows(edit: "EditStatus") -> list[tuple[str, str]]:
@@ -126,21 +137,18 @@ def _companion(
     return value | {"outcomes": outcomes and asdict(outcomes)}, line
 
 
-@command
+@command("promote 1")
 @click.argument("version")
 @_force
 @_reason
 @of_option
 def promote(session: Session, version: str, force: bool, reason: str, artifact: Artifact) -> None:
     """Make an admitted version the champion, at once."""
-    from mera.release.controller import Releases
-
-    with session.workload() as workload:
-        outcome = Releases(workload, artifact=artifact).promote(version, reason, force=force)
-    _show(session, outcome)
+    release = session.promote(version, reason=reason, force=force, of=artifact)
+    _show(session, release, "serve" if artifact == "cascade" and not release.previous else "status")
 
 
-@command
+@command("canary start 2")
 @click.argument("version")
 @_force
 @_reason
@@ -151,10 +159,10 @@ def start(session: Session, version: str, force: bool, reason: str, artifact: Ar
 
     with session.workload() as workload:
         outcome = Releases(workload, artifact=artifact).start_canary(version, reason, force=force)
-    _show(session, outcome, canary_share=outcome.live.canary and outcome.live.canary.share)
+    _show(session, Release._of(outcome), "status", canary_share=outcome.live.canary and outcome.live.canary.share)
 
 
-@command
+@command("canary check")
 def check(session: Session) -> None:
     """Look at the evidence now, and step, promote or roll back. Gateways and the schedule do this by themselves."""
     from mera.release.controller import give_up_on_mlflow_soon
@@ -164,38 +172,31 @@ def check(session: Session) -> None:
     give_up_on_mlflow_soon()
     with session.workload() as workload:
         text = watch(workload)
-    session.show(LiveRecord(workload.store).read().aliases | {"text": text}, text)
+    session.show(LiveRecord(workload.store).read().aliases | {"text": text}, text, "status")
 
 
 canary = click.Group("canary", [start, check], help="Let a version earn its traffic in steps.")
 
 
-@command
+@command('rollback --reason "Refunds go to the wrong team"')
 @click.option("--reason", required=True, help="Why, for the history and the next person on call.")
 @click.option("--to-teacher", is_flag=True, help="The kill switch: stop the cascade, the programs and the solo.")
 @click.option("--version", type=int, help="Only this version. If it is not being served, nothing changes.")
 @of_option
 def rollback(session: Session, reason: str, to_teacher: bool, version: int | None, artifact: Artifact) -> None:
     """End the canary, else return to the previous champion, else to the teacher."""
-    from mera.release.controller import Releases, give_up_on_mlflow_soon
-    from mera.workload.folder import Workload
-
     if to_teacher and version is not None:
         raise click.UsageError("--to-teacher takes back every version, so it can't name one.")
-    give_up_on_mlflow_soon()
-    releases = Releases(Workload.open_in_emergency(session.folder), artifact=artifact)
-    outcome = releases.rollback(reason, to_teacher=to_teacher, version=version, catches_up=False)
+    release = session.rollback(reason, to_teacher=to_teacher, version=version, of=artifact)
     if session.json:
-        _show(session, releases.caught_up(outcome), changed=outcome.changed, text=outcome.text)
-    else:  # MLflow takes seconds to import and may hang, so the person on call hears first.
-        _show(session, outcome)
-        for warning in releases.caught_up(replace(outcome, warnings=())).warnings:
-            session.show(None, warning)
-    if not outcome.is_everywhere:
+        _show(session, release, changed=release.changed, text=release.text)
+    else:  # The session showed the rest as soon as it took effect.
+        session.show(None, "\n".join(release.warnings[len(session.told) :]), "status")
+    if not release.is_everywhere:
         raise click.exceptions.Exit(1)
 
 
-@command
+@command("-C my-agent history")
 @of_option
 def history(session: Session, artifact: Artifact) -> None:
     """Show every change to what is served, and every action in the dashboard: who, when, why, and on what evidence."""
@@ -213,6 +214,7 @@ def history(session: Session, artifact: Artifact) -> None:
     session.show([event.model_dump(mode="json") for event in events], "\n".join(lines) or "Nothing has been released.")
 
 
-def _show(session: Session, outcome: "Outcome", **more: object) -> None:
-    warnings = {"warnings": outcome.warnings} if outcome.warnings else {}
-    session.show({**outcome.live.aliases, **more, **warnings}, "\n".join([outcome.text, *outcome.warnings]))
+def _show(session: Session, release: Release, then: str = "", **more: object) -> None:
+    aliases = {"champion": release.champion, "canary": release.canary, "previous": release.previous}
+    warnings = {"warnings": release.warnings} if release.warnings else {}
+    session.show({**aliases, **more, **warnings}, "\n".join([release.text, *release.warnings]), then)

@@ -29,7 +29,7 @@ def scores_text(scores: "Scores") -> str:
         **({"Price unknown": f"{scores.unpriced_share:.1%} of calls"} if scores.unpriced_share else {}),
         "Quality" if scores.accuracy is None else "Accuracy": f"{scores.quality:.1%}, against the teacher's "
         f"{scores.teacher_quality:.1%}{_graded_by(scores)}",
-        "Wrong answers": f"{scores.false_accept_rate:.1%} of calls, in {scores.tape_error_rate:.1%} of tapes",
+        "Wrong answers": f"{scores.false_accept_rate:.1%} of calls, in {scores.tape_error_rate:.1%} of conversations",
         "Can't be graded": f"{scores.ungradable_share:.1%} of calls",
     }
     return "\n".join(f"  {name:<16} {value}" for name, value in rows.items())
@@ -58,7 +58,7 @@ def report_text(version: int, report: "Report") -> str:
     headline = f"Version {version}: {report.verdict.replace('_', ' ')}. {report.reason}"
     lines = [textwrap.fill(headline, WIDTH), ""]
     lines += [
-        f"On the report split ({report.slices:,} calls in {report.tapes:,} tapes):",
+        f"On the report split ({report.slices:,} calls in {report.tapes:,} conversations):",
         scores_text(report),
     ]
     if report.break_even_calls is not None:
@@ -122,7 +122,7 @@ def evidence_text(report: "Report") -> str:
         for test in shown
     ]
     heading = (
-        f"The gate tested {len(tests)} points on {gate.slices:,} slices (look {gate.look}, level {gate.alpha:.2g})."
+        f"The gate tested {len(tests)} points on {gate.slices:,} calls (look {gate.look}, level {gate.alpha:.2g})."
     )
     episodes = [
         {
@@ -162,7 +162,7 @@ def analysis_text(report: "Report") -> str:
         _titled("Cost by price ratio:", [{name: f"{cost:.2f}" for name, cost in analysis.price_ratios.items()}]),
         _money_text(analysis),
         _learning_text(report),
-        f"Slices that it got wrong: {', '.join(analysis.false_accepts[:3])}" if analysis.false_accepts else "",
+        f"Calls that it got wrong: {', '.join(analysis.false_accepts[:3])}" if analysis.false_accepts else "",
     ]
     return "\n\n".join(filter(None, parts))
 

@@ -1,9 +1,8 @@
 """What every command shares: its workload, `--json`, and how results and errors leave."""
 
-import glob
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import orjson
 
-from mera.cli.terminal import working
+from mera.api import InProcess, Release
 from mera.cli.text import printable
 from mera.core.artifacts import ARTIFACTS
 
@@ -21,36 +20,32 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Session:
-    folder: Path = Path()
+class Session(InProcess):
+    """The Python API in this process, and what a command needs beside it."""
+
     json: bool = False
-    log: Path | None = None
+    told: tuple[str, ...] = ()
+    """The warnings that were shown as soon as a rollback took effect."""
 
-    @contextmanager
-    def workload(self) -> Iterator["Workload"]:
-        from mera.maintenance.replicas import replicate_once
-        from mera.workload.folder import Workload
-
-        workload = Workload.open(self.folder)
-        replicate_once(workload)
-        self.log = workload.log
-        with working(self.log):
-            yield workload
+    def workload(self) -> AbstractContextManager["Workload"]:
+        return self._opened()
 
     def locate(self, paths: Sequence[str]) -> list[str]:
-        """A relative path is looked for where the user is, and then in the workload's folder."""
-        return [str(self.folder / p) if not _matches(Path(), p) and _matches(self.folder, p) else p for p in paths]
+        return self._located(*paths)
 
-    def show(self, value: Any, text: str) -> None:
-        click.echo(orjson.dumps(value, default=_plain) if self.json else printable(text))
+    def show(self, value: Any, text: str, then: str = "") -> None:
+        """`then` is the command to run next, without its `mera`."""
+        lines = [text, f"Next: {self.command(then)}"] if then else [text]
+        click.echo(orjson.dumps(value, default=_plain) if self.json else printable("\n".join(filter(None, lines))))
 
     def command(self, rest: str) -> str:
         """A command to suggest, spelled so that it works from where the user is."""
         return f"mera {rest}" if self.folder == Path() else f"mera -C {shlex.quote(str(self.folder))} {rest}"
 
-
-def _matches(folder: Path, pattern: str) -> bool:
-    return (folder / pattern).exists() or bool(glob.glob(pattern, root_dir=folder))  # noqa: PTH207
+    def _rolled_back(self, release: Release) -> None:
+        if not self.json:  # The person on call hears first.
+            self.show(None, "\n".join([release.text, *release.warnings]))
+            self.told = release.warnings
 
 
 def _plain(value: object) -> object:
@@ -78,5 +73,7 @@ of_option = click.option(
 )
 
 
-def command(function: Callable[..., None]) -> click.Command:
-    return click.command()(json_option(click.pass_obj(function)))
+def command(example: str) -> Callable[[Callable[..., None]], click.Command]:
+    """`example` is what follows `mera`. It ends the command's help."""
+    epilog = f"\b\nExample:\n  mera {example}"  # click leaves a paragraph that starts so unwrapped.
+    return lambda function: click.command(epilog=epilog)(json_option(click.pass_obj(function)))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mera.workload.folder import Workload
 
 
-@command
+@command("skills show champion")
 @click.argument("version", required=False)
 def show(session: Session, version: str | None) -> None:
     """Show a version's skills and programs, and what was measured of each line. The default is the newest version."""
@@ -41,7 +41,7 @@ def show(session: Session, version: str | None) -> None:
     session.show({"version": number, "skills": shown} | programs, text)
 
 
-@command
+@command("skills diff 1 2")
 @click.argument("old")
 @click.argument("new", required=False)
 def diff(session: Session, old: str, new: str | None) -> None:

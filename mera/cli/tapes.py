@@ -1,6 +1,7 @@
 """Commands that record tapes, show them, and play them again."""
 
 import os
+import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Callable
@@ -39,12 +40,12 @@ def _model_options(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-@command
+@command("tape list --failed")
 @click.argument("files", metavar="[FILE]...", nargs=-1)
 @click.option("--failed", is_flag=True, help="Only episodes that failed.")
-@click.option("--limit", type=click.IntRange(1, 10**9), default=20, help="Of the lake's tapes. The default is 20.")
+@click.option("--limit", type=click.IntRange(1, 10**9), default=20, help="Of the lake's. The default is 20.")
 def listing(session: Session, files: tuple[str, ...], failed: bool, limit: int) -> None:
-    """List the lake's newest tapes, or the tapes in these files and folders."""
+    """List the lake's newest conversations, or those in these tape files and folders."""
     from mera.episodes.search import list_tapes
 
     if files:
@@ -54,28 +55,28 @@ def listing(session: Session, files: tuple[str, ...], failed: bool, limit: int) 
         with session.workload() as workload:
             rows = list_tapes(workload.snapshot("if needed"), limit, marked_bad="success" if failed else None)
     shown = [{key: "" if value is None else value for key, value in row.items() if key in _LISTED} for row in rows]
-    session.show(rows, table_text(shown) if rows else "No tapes.")
+    session.show(rows, table_text(shown) if rows else "No conversations.")
 
 
-@command
+@command("tape show good.json")
 @click.argument("name", metavar="TAPE")
 def show(session: Session, name: str) -> None:
-    """Show a tape's steps. TAPE is a file, or the id of a tape in the lake, or the start of one."""
+    """Show a conversation's steps. TAPE is a tape file, or an id in the lake, or the start of one."""
     tape = _open(session, name)
     session.show(_whole(tape), _tape_text(tape))
 
 
-@command
+@command("tape diff good.json bad.json")
 @click.argument("old")
 @click.argument("new")
 def diff(session: Session, old: str, new: str) -> None:
-    """Show where two tapes differ."""
+    """Show where two conversations differ."""
     from mera.episodes.differences import aligned
 
     before, after = _open(session, old), _open(session, new)
     changes = [(removed, added) for same, removed, added in aligned(before.steps, after.steps) if not same]
     first = min(changes[0][0].start, changes[0][1].start) if changes else None
-    lines = ["The steps are the same." if first is None else f"The tapes part at step {first}."]
+    lines = ["The steps are the same." if first is None else f"The conversations part at step {first}."]
     for removed, added in changes:
         lines += [f"- {_step_text(before, i)}" for i in removed] + [f"+ {_step_text(after, i)}" for i in added]
     lines.append(f"Outcomes: {_OUTCOMES[before.success]}, then {_OUTCOMES[after.success]}.")
@@ -84,12 +85,12 @@ def diff(session: Session, old: str, new: str) -> None:
     session.show(value, "\n".join(lines))
 
 
-@command
+@command("tape replay tapes/")
 @click.argument("names", metavar="TAPE...", nargs=-1, required=True)
 @_environment
 @_library
 def replay(session: Session, names: tuple[str, ...], environment: str | None, library: Path | None) -> None:
-    """Play tapes again with no model call, and name the first step that differs. Exits with 1 if one does."""
+    """Play conversations again with no model call, and name the first step that differs. Exits with 1 if one does."""
     from mera import episodes
     from mera.cli.playing import scenario_for
 
@@ -105,12 +106,14 @@ def replay(session: Session, names: tuple[str, ...], environment: str | None, li
             except episodes.ReplayError as error:
                 rows.append({"tape": name, "same": False, "difference": asdict(error.difference)})
                 lines.append(f"{name}: {error.difference}")
-    session.show(rows, "\n".join([*lines, f"{len(rows) - len(lines):,} of {len(rows):,} tapes replayed the same."]))
+    session.show(
+        rows, "\n".join([*lines, f"{len(rows) - len(lines):,} of {len(rows):,} conversations replayed the same."])
+    )
     if lines:
         raise click.exceptions.Exit(1)
 
 
-@command
+@command("tape fork bad.json --at 2 --version champion")
 @click.argument("name", metavar="TAPE")
 @click.option("--at", type=int, default=0, metavar="STEP", help="The first step that may change. The default is 0.")
 @click.option("--edit", metavar="TEXT", help="That step's new words, arguments or result.")
@@ -129,7 +132,7 @@ def fork(
     version: str | None,
     **where: str | None,
 ) -> None:
-    """Keep a tape up to a step, and go on from there with an edit, a version or another model."""
+    """Keep a conversation up to a step, and go on from there with an edit, a version or another model."""
     from mera.cli.playing import player, scenario_for
     from mera.episodes import Reply, ToolCall
     from mera.episodes.replaying import branch
@@ -149,7 +152,7 @@ def fork(
     session.show({"path": str(path)} | _whole(forked), f"{_tape_text(forked)}\nWrote {path}.")
 
 
-@command
+@command("tape record --environment help-desk --episodes 20")
 @click.option("--episodes", type=click.IntRange(1), default=1, help="How many. The default is 1.")
 @click.option("--seed", type=click.IntRange(0, 2**62), default=0, help="Of the first episode. The rest count up.")
 @click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="A folder. The default is tapes.")
@@ -179,11 +182,19 @@ def record(
                 tape.save(path := folder / f"{each}-{tape.id[:8]}.json")
                 rows.append({"tape": str(path)} | _summary(tape))
     won = sum(row["success"] is True for row in rows)
-    session.show(rows, f"{won:,} of {episodes:,} episodes succeeded. Their tapes are in {folder}.")
+    session.show(
+        rows,
+        f"{won:,} of {episodes:,} episodes succeeded. Their tape files are in {folder}.",
+        f"ingest {shlex.quote(str(folder))}",
+    )
 
 
 listing.name = "list"
-tape = click.Group("tape", [listing, show, diff, replay, fork, record], help="Record, inspect and replay episodes.")
+tape = click.Group(
+    "tape",
+    [listing, show, diff, replay, fork, record],
+    help="Record, inspect and replay conversations, each of which is kept as a tape.",
+)
 
 
 def _files(session: Session, names: tuple[str, ...]) -> list[Path]:
@@ -290,4 +301,4 @@ def _tape_text(tape: "Tape") -> str:
     for index in range(len(tape.steps)):
         steps += [f"     instructions: {textwrap.indent(text, ' ' * 7).lstrip()}" for text in told.get(index, ())]
         steps.append(_step_text(tape, index))
-    return "\n".join([f"Tape {tape.id}{origin}: {_OUTCOMES[tape.success]}. Calls: {served or 'none'}.", *steps])
+    return "\n".join([f"Conversation {tape.id}{origin}: {_OUTCOMES[tape.success]}. Calls: {served or 'none'}.", *steps])

@@ -79,8 +79,8 @@ def _dollars(amount: float) -> str:
 
 def forgetting_text(result: "Forgetting") -> str:
     lines = [
-        f"{'Would remove' if result.dry_run else 'Removed'} {counted(result.slices, 'slice')} of "
-        f"{counted(result.tapes, 'tape')}, {counted(result.quarantined, 'quarantined record')} and "
+        f"{'Would remove' if result.dry_run else 'Removed'} {counted(result.slices, 'call')} of "
+        f"{counted(result.tapes, 'conversation')}, {counted(result.quarantined, 'quarantined record')} and "
         f"{counted(result.feedback, 'piece')} of feedback."
     ]
     for state in result.states:

@@ -8,7 +8,7 @@ import click
 from mera.cli.session import Session, command
 
 
-@command
+@command("-C my-agent doctor")
 def doctor(session: Session) -> None:
     """Test each connection, and say how to fix those that fail. It asks the teacher for nothing that costs."""
     from mera.flows.doctor import examine
@@ -22,7 +22,7 @@ def doctor(session: Session) -> None:
         raise click.exceptions.Exit(1)
 
 
-@command
+@command("repair --from backups/monday")
 @click.option("--from", "source", metavar="DIR", type=click.Path(path_type=Path), help="A backup to take files from.")
 @click.option("--accept-loss", is_flag=True, help="Go on without what can't be repaired.")
 def repair(session: Session, source: Path | None, accept_loss: bool) -> None:
@@ -40,14 +40,18 @@ def repair(session: Session, source: Path | None, accept_loss: bool) -> None:
     if done.damaged:
         lines.append("Name a backup with --from DIR, or go on without these with --accept-loss.")
         lines += ["A backup from before a `mera forget` can't give back files that hold text."] * bool(source)
-    session.show({"ok": not done.damaged} | asdict(done), "\n".join(lines) or "Nothing is damaged.")
+    session.show(
+        {"ok": not done.damaged} | asdict(done),
+        "\n".join(lines) or "Nothing is damaged.",
+        "status" if lines and not done.damaged else "",
+    )
     if done.damaged:
         raise click.exceptions.Exit(1)
 
 
-@command
+@command("-C my-agent tidy")
 def tidy(session: Session) -> None:
-    """Compact the lake, and drop the tapes older than lake.keep_days. A scheduled cycle does this too."""
+    """Compact the lake, and drop the conversations older than lake.keep_days. A scheduled cycle does this too."""
     from mera.maintenance.tidying import tidy as run
 
     with session.workload() as workload:
@@ -55,7 +59,7 @@ def tidy(session: Session) -> None:
     session.show(asdict(done), done.summary)
 
 
-@command
+@command("backup backups/monday")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 def backup(session: Session, folder: Path) -> None:
     """Copy the lake, the versions and what is live to a new folder. Gateways and cycles may go on running."""
@@ -68,7 +72,7 @@ def backup(session: Session, folder: Path) -> None:
     session.show({"path": str(folder.resolve()), "files": len(made.files)}, text)
 
 
-@command
+@command("restore backups/monday")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--traces-only", is_flag=True, help="Leave out the versions, to move to another MLflow.")
 def restore(session: Session, folder: Path, traces_only: bool) -> None:
@@ -83,4 +87,4 @@ def restore(session: Session, folder: Path, traces_only: bool) -> None:
     text = f"Restored the backup of {made:%Y-%m-%d %H:%M} UTC. {serving}. Repeat any rollback or `mera forget` since."
     if workload.settings.services.mlflow_uri and not traces_only:
         text += " Once MLflow's database is back, `mera repair` writes its artifacts again."
-    session.show({"made": made} | aliases, text)
+    session.show({"made": made} | aliases, text, "status")

@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,14 +33,13 @@ _MOST_SUGGESTED, _MOST_AWAITED = 15, 20_000
 """Points of margin, and conversations in shadow. A person may still choose more."""
 
 
-@command
+@command("report champion --html")
 @click.argument("version", required=False)
 @click.option("--html", is_flag=True, help="Write its page as one file, report-VERSION.html.")
 @click.option("--out", type=click.Path(path_type=Path, dir_okay=False), help="Write that page to this file instead.")
 @of_option
 def report(session: Session, version: str | None, html: bool, out: Path | None, artifact: Artifact) -> None:
     """Show the gate's evidence for a version, by number or alias. The default is the newest."""
-    from mera.release.shadow_proof import as_it_stands
     from mera.release.versions import open_registry
 
     if html and version and version.endswith((".html", ".htm")):
@@ -49,18 +49,19 @@ def report(session: Session, version: str | None, html: bool, out: Path | None, 
             raise InputError("A cycle's page covers its library and its solo too. Name the cascade's version for it.")
         _companion_report(session, artifact, version)
         return
-    with session.workload() as workload:
-        registry = open_registry(workload)
-        found = registry.version(version)
-        stored = as_it_stands(workload, found.report_id)
-        if html or out:
+    if html or out:
+        with session.workload() as workload:
             from mera.dashboards.candidate import report_page
 
+            found = (registry := open_registry(workload)).version(version)
             page = report_page(workload, registry, found, quotes_calls=True)
-    if html or out:
         _write_page(session, found.number, page, out or Path(f"report-{found.number}.html"))
         return
-    parts = (report_text(found.number, stored), evidence_text(stored), analysis_text(stored))
+    read = session.report(version)
+    parts = [report_text(read.version, stored := read.figures), evidence_text(stored), analysis_text(stored)]
+    if not session.json:
+        with session.workload() as workload:
+            parts.append("\n".join(next_steps(session, workload, read.version, stored, otherwise="inspect")))
     session.show(stored.model_dump(mode="json"), "\n\n".join(filter(None, parts)))
 
 
@@ -95,7 +96,7 @@ class _Fraction(click.FloatRange):
         return float(super().convert(number, param, ctx))
 
 
-@command
+@command("judge 1 --margin 0.05")
 @click.argument("version", required=False)
 @click.option(
     "--margin",
@@ -123,11 +124,18 @@ def show_verdict(session: Session, version: int, report: "Report", closing: Sequ
     session.show(value, "\n".join(["", report_text(version, report), "", *closing]))
 
 
-def next_steps(session: Session, workload: "Workload", version: int, report: "Report") -> list[str]:
+def next_steps(
+    session: Session, workload: "Workload", version: int, report: "Report", otherwise: str = ""
+) -> list[str]:
     from mera.gate.decide import points_text
+    from mera.release.live import LiveRecord
     from mera.release.shadow_proof import may_be_proven
 
     steps = {"": f"promote {version}"} if report.verdict == "admitted" else {}
+    with suppress(MeraError, OSError):  # A damaged record must not hide a report.
+        live = LiveRecord(workload.store).read()
+        if version in (*live.aliases.values(), *live.former_champions, *(one.version for one in live.rolled_back)):
+            steps = {"": "status"}
     if not (steps or workload.settings.episodes.environment) and (curve := report.gate.decision.curve):
         if may_be_proven(report) and (report.more_conversations or 0) <= _MOST_AWAITED:
             steps["to prove it in shadow, on live traffic"] = f"canary start {version}"
@@ -135,14 +143,14 @@ def next_steps(session: Session, workload: "Workload", version: int, report: "Re
             steps[f"to accept {least:g} points"] = f"judge {version} --margin {least / 100:g}"
         if curve[-1].test.drop > 0:
             steps["to find where it was the teacher that erred"] = f"labels todo --version {version}"
-    steps = steps or {"": f"report {version}"}
+    steps = steps or {"": otherwise or f"report {version}"}
     return [
         f"{'Or' if n else 'Next'}{why and f', {why}'}: {session.command(step)}"
         for n, (why, step) in enumerate(steps.items())
     ]
 
 
-@command
+@command("replay champion last-week.jsonl --max-drop 0.02")
 @click.argument("version")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--min-served", type=_Fraction(0), metavar="X", help="Exit 1 if it answers a smaller share of the calls.")
@@ -150,7 +158,7 @@ def next_steps(session: Session, workload: "Workload", version: int, report: "Re
 def replay(
     session: Session, version: str, paths: tuple[str, ...], min_served: float | None, max_drop: float | None
 ) -> None:
-    """Score a version on traces, without storing them."""
+    """Score a version on recorded calls, without storing them."""
     from mera.gate.candidate import priced
     from mera.gate.replay import Grading
     from mera.ingest.pipeline import read_slices
@@ -215,7 +223,7 @@ def _with_labels(workload: "Workload", verifiers: "Verifiers", slices: "list[Sli
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256)
 
 
-@command
+@command("adapter champion adapters/")
 @click.argument("version")
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 def adapter(session: Session, version: str, folder: Path) -> None:

@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from mera.cli.terminal import working
 from mera.core.errors import MeraError
+from mera.core.terminal import working
 from mera.workload.settings import ServiceSettings
 from tests.e2e.stack.rig import until
 

@@ -259,7 +259,8 @@ def test_a_rollback_is_said_before_mlflow_is_told(workload, monkeypatch):
     Releases(workload).promote("1")
     monkeypatch.setattr(Releases, "catch_up", unreachable)
     said = mera("-C", workload.root, "rollback", "--reason", "It did harm").stdout.splitlines()
-    assert said == ["Rolled back version 1. The teacher answers everything.", "MLflow's turn", "MLflow is down."]
+    assert said[:3] == ["Rolled back version 1. The teacher answers everything.", "MLflow's turn", "MLflow is down."]
+    assert said[3:] == [f"Next: mera -C {workload.root} status"]
 
 
 def test_status_gives_each_warning_once(workload, monkeypatch):

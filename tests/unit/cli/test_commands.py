@@ -36,7 +36,7 @@ def test_init_ingest_and_sql(tmp_path):
         (["cycle", "nope.jsonl"], {}, "No trace files at nope.jsonl"),
         (["cycle"], {"MERA_TRAIN__MINUTES": "1"}, "Did you mean train.max_minutes?"),
         (["sql", "SELECT nope FROM slices"], {}, "The tables are"),
-        (["forget"], {}, "Name a tape"),
+        (["forget"], {}, "Name a conversation"),
         (["forget", "nope"], {}, "There is no conversation 'nope'"),
         (["forget", "--since", "2026"], {}, "'2026' is not a time"),
         (["export", "out.jsonl"], {}, "No complete answer"),
