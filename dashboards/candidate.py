@@ -23,8 +23,25 @@ from mera.workload.settings import without_login
 def report_page(workload: Workload, registry: Registry, version: Version, *, quotes_calls: bool) -> str:
     """As one file, which needs no server and loads nothing."""
     values = candidate_values(workload, registry, version, quotes_calls=quotes_calls)
-    style = stylesheet() + Markup((STATIC / "versions.css").read_text(encoding="utf-8"))
-    return render("candidate", workload, style=style, prices=values["report"].prices, **values)
+    return render("candidate", workload, style=_style(), prices=values["report"].prices, **values)
+
+
+def run_pages(workload: Workload, registry: Registry, version: Version) -> dict[str, str]:
+    """For MLflow, by file name: the page and its charts. `mera forget` can't reach them, so they quote no call."""
+    pages = {"report.html": report_page(workload, registry, version, quotes_calls=False)}
+    report = as_it_stands(workload, version.report_id)
+    for chart, title, has_figures in (
+        ("savings", "Saving against margin", bool(report.gate.decision.curve)),
+        ("frontier", "Quality against cost", bool(report.analysis)),
+    ):
+        if has_figures:
+            page = render("chart_file", workload, style=_style(), chart=chart, title=title, report=report)
+            pages[f"charts/{title.lower().replace(' ', '-')}.html"] = page
+    return pages
+
+
+def _style() -> Markup:
+    return stylesheet() + Markup((STATIC / "versions.css").read_text(encoding="utf-8"))
 
 
 def candidate_values(workload: Workload, registry: Registry, version: Version, *, quotes_calls: bool) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def carry_out(order: Order) -> News:
     from mera.cycle.judging_again import judge_again
     from mera.cycle.review import prepare_review
     from mera.cycle.verdict import register_candidate
-    from mera.dashboards.candidate import report_page
+    from mera.dashboards.candidate import run_pages
     from mera.release.versions import open_registry
 
     for store in ("tracking", "model_registry"):  # Or they load under the registry's lock, which pages wait for.
@@ -34,7 +34,7 @@ def carry_out(order: Order) -> News:
     with workload.lock("cycle", wait=False):
         progress.report("Reading the calls", 0)
         judged = judge_again(workload, registry, found, order.margin)
-        number = register_candidate(workload, judged, {}, partial(report_page, workload, quotes_calls=False))
+        number = register_candidate(workload, judged, {}, partial(run_pages, workload))
     return News(version=number, verdict=judged.verdict)
 
 

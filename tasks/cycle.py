@@ -10,7 +10,7 @@ from mera.chain import gate as solo_gate
 from mera.cycle import draft, leftovers, preparation, trigger, verdict
 from mera.cycle.executor import Executor
 from mera.cycle.inputs import Plan
-from mera.dashboards.candidate import report_page
+from mera.dashboards.candidate import run_pages
 from mera.maintenance import tidying
 from mera.programs import gate as programs_gate
 from mera.programs import induction
@@ -61,6 +61,5 @@ def executor_for(workload: Workload) -> Iterator[Executor]:
 
 @partial(task, retries=2)
 def register_candidate(plan: Plan, report: Report) -> int:
-    # `mera forget` can't reach MLflow's copy of the page, so it quotes no call.
-    page_of = partial(report_page, plan.workload, quotes_calls=False)
-    return verdict.register_candidate(plan.workload, report, {"prefect_run": str(flow_run.id or "")}, page_of)
+    pages_of = partial(run_pages, plan.workload)
+    return verdict.register_candidate(plan.workload, report, {"prefect_run": str(flow_run.id or "")}, pages_of)

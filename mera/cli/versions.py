@@ -108,13 +108,13 @@ def judge(session: Session, version: str | None, margin: float | None) -> None:
     """Judge a version again, with today's labels or at a margin from its curve. The result is a new version."""
     from mera.cycle.judging_again import judge_again
     from mera.cycle.verdict import register_candidate
-    from mera.dashboards.candidate import report_page
+    from mera.dashboards.candidate import run_pages
     from mera.release.versions import open_registry
 
     with session.workload() as workload, workload.lock("cycle", wait=False):
         found = (registry := open_registry(workload)).version(version)
         judged = judge_again(workload, registry, found, margin)
-        number = register_candidate(workload, judged, {}, partial(report_page, workload, quotes_calls=False))
+        number = register_candidate(workload, judged, {}, partial(run_pages, workload))
     show_verdict(session, number, judged, next_steps(session, workload, number, judged))
 
 

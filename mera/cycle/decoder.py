@@ -1,6 +1,7 @@
 """The stages of one round: the SkillBook, SFT, GRPO and the router."""
 
 from mera.core import progress
+from mera.core.curves import thinned
 from mera.core.stored import Record
 from mera.core.values import Json
 from mera.cycle.executor import Executor
@@ -72,6 +73,7 @@ def _train(rounds: Rounds, executor: Executor, skills: SkillBookRevision, settin
         seconds=done.seconds,
         loss=done.loss,
         mix=lessons.mix,
+        curve=thinned(done.curve),
     )
     knew = {id: right for id, right in rounds.knew.items() if id not in done.knew} | done.knew
     return TrainedAdapter(

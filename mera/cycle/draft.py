@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from mera.core.curves import Curve
 from mera.core.errors import InputError, MeraError, brief
 from mera.core.slices import Slice
 from mera.core.stored import Record
@@ -38,6 +39,7 @@ class Draft:
         self.left_out: dict[str, str] = {}
         """By tier, why the state lacks it."""
         self.notes: list[str] = []
+        self.curves: dict[str, Curve] = {}
 
     @property
     def pricing(self) -> Pricing:
@@ -73,6 +75,7 @@ class _Fitted(Record, frozen=True):
     calibration: Calibration = Calibration()
     reason: str = ""
     notes: tuple[str, ...] = ()
+    curves: dict[str, Curve] = {}  # noqa: RUF012
 
 
 def _why_nothing_is_learned(train: Sequence[tuple[Slice, Verdict]]) -> str:
@@ -102,6 +105,7 @@ def fit_tier(draft: Draft, name: str, executor: Executor) -> None:
     folder = draft.plan.cycle.folder / "tiers" / name
     fitted = draft.plan.once(f"{name} tier", _Fitted, lambda: _fit(draft, name, folder, executor))
     draft.notes += fitted.notes
+    draft.curves |= {f"{name}.{key}": curve for key, curve in fitted.curves.items()}
     if fitted.spec:
         draft.add(fitted.spec, folder, fitted.calibration)
     else:
@@ -146,4 +150,4 @@ def _fit(draft: Draft, name: str, folder: Path, executor: Executor) -> _Fitted:
     routed = draft.with_tier(spec.model_copy(update={"router": calibration.routing.router}), folder)
     if name == HOSTED and (reason := unjudgeable(plan, routed, calibration)):
         return _Fitted(reason=reason, notes=tuple(fitted.notes))
-    return _Fitted(spec=spec, calibration=calibration, notes=tuple(fitted.notes))
+    return _Fitted(spec=spec, calibration=calibration, notes=tuple(fitted.notes), curves=dict(fitted.curves))

@@ -21,7 +21,7 @@ from mera.release.versions import fetch_state
 from mera.release.ways_forward import obstacle_to_judging
 from mera.report.analysis import analyse, curve_along
 from mera.report.break_even import break_even
-from mera.report.schema import GateEvidence, Report, notes_on, score
+from mera.report.schema import GateEvidence, Report, SplitFacts, notes_on, score
 from mera.runtime.state import StateFiles, save_state
 from mera.workload.folder import Workload
 from mera.workload.prices import pricing_for
@@ -138,6 +138,7 @@ def _rescored(workload: Workload, case: Case, judgement: Judgement, content_hash
     changes = {"content_hash": content_hash, "analysis": analysis, "break_even_calls": even.calls}
     changes |= {
         "prices": prices.as_used(),
+        "splits": case.report.splits | {"report": SplitFacts.of(slices, case.data.snapshot)},
         "notes": (*notes_on(scores, case.data, None, None), *case.files.state.verifiers.notes()),
     }
     return case.report.model_copy(

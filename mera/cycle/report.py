@@ -16,7 +16,7 @@ from mera.models.prompts import write_answer
 from mera.report.analysis import Analysis, analyse, curve_along
 from mera.report.baselines import baselines, exact_cache, with_hindsight
 from mera.report.break_even import Upkeep, break_even
-from mera.report.schema import GateEvidence, Report, TeacherFacts, notes_on, score, with_second_answers
+from mera.report.schema import GateEvidence, Report, SplitFacts, TeacherFacts, notes_on, score, with_second_answers
 from mera.tiers.decoder.tier import DecoderBackend
 from mera.tiers.protocol import DECODER, EXPERIENCES
 from mera.workload.hosted import hosted_pricing
@@ -58,6 +58,7 @@ def build_report(rounds: Rounds, judged: GateResult) -> Report:
         *plan.verifiers.notes(),
         plan.embedder[1] if best else "",
     )
+    splits = plan.data.splits | {"gate": plan.look.slices}
     return Report(
         **dict(scores),
         verdict=decision.verdict,
@@ -89,6 +90,8 @@ def build_report(rounds: Rounds, judged: GateResult) -> Report:
         hosted_spend=plan.hosted_spend,
         analysis=analysis,
         episodes=judged.judgement.episodes,
+        splits={name: SplitFacts.of(some, plan.data.snapshot) for name, some in splits.items()},
+        curves=rounds.draft.curves,
     )
 
 

@@ -96,9 +96,12 @@ def write_report(
 
 
 def register_candidate(
-    workload: Workload, report: Report, tags: Mapping[str, str], page_of: Callable[[Registry, Version], str]
+    workload: Workload,
+    report: Report,
+    tags: Mapping[str, str],
+    pages_of: Callable[[Registry, Version], Mapping[str, str]],
 ) -> int:
-    """The cascade, and any library and solo, whatever their verdicts. `page_of` gives the report as a web page."""
+    """The cascade, and any library and solo, whatever their verdicts. `pages_of` gives web pages by file name."""
     progress.report("Registering in MLflow", 0)
     path = workload.report_path(digest(report.model_dump(mode="json")))
     report.save(path)
@@ -115,7 +118,8 @@ def register_candidate(
             detail += f", {artifact} version {number}"
     try:
         found = registry.version(str(version))
-        registry.attach(found, "report.html", page_of(registry, found))
+        for name, page in pages_of(registry, found).items():
+            registry.attach(found, name, page)
     except Exception as error:  # The version stands without it.
         detail += f", without its report.html: {brief(error)}"
     progress.report("Registering in MLflow", 1, detail)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from mera.core.curves import Curve
 from mera.core.stored import Record
 from mera.gate.cost import attempt_dollars, teacher_dollars, with_price
 from mera.gate.pricing import Pricing
@@ -39,6 +40,8 @@ class TrainingFacts(Record, frozen=True):
     loss: float
     mix: dict[str, int] = {}  # noqa: RUF012
     """After the first cycle, how many of the examples on offer were `unseen`, `hard` and `old`."""
+    curve: Curve = ()
+    """The loss by step."""
 
 
 class TrialFacts(Record, frozen=True):

@@ -2,14 +2,12 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from importlib.metadata import version as installed_version
 from pathlib import Path
 
-import mlflow.pyfunc
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunInfo
 from mlflow.entities.model_registry import ModelVersion
@@ -21,37 +19,9 @@ from mera.core.errors import InputError
 from mera.core.private import restrict
 from mera.release import embedded
 from mera.release.live import Released
+from mera.release.packaging import HOW_TO_INSTALL, save_model
+from mera.release.runs import log_cycle
 from mera.report.schema import Report
-
-_STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-
-
-def log_children(client: MlflowClient, parent: RunInfo, report: Report) -> None:
-    def log(
-        name: str, chosen: bool, params: Mapping[str, object], series: Mapping[str, Sequence[float]], status: str
-    ) -> None:
-        tags = {"mlflow.parentRunId": parent.run_id, "chosen": str(chosen).lower()}
-        run = client.create_run(parent.experiment_id, tags=tags, run_name=name).info
-        metrics = [
-            Metric(key, v, run.start_time, step) for key, values in series.items() for step, v in enumerate(values)
-        ]
-        client.log_batch(run.run_id, metrics=metrics, params=[Param(key, str(value)) for key, value in params.items()])
-        client.set_terminated(run.run_id, _STATUSES[status])
-
-    for number, trial in enumerate(report.trials, 1):
-        params = trial.model_dump(include={"rank", "learning_rate", "batch_size"})
-        log(f"trial {number}", trial.chosen, params, {"calibrate_loss": trial.losses}, trial.status)
-    for facts in report.cycles:
-        figures = {
-            "calibrate_accuracy": facts.accuracy,
-            "calibrate_cost": facts.cost,
-            "forgotten": facts.forgotten,
-            "examples_seen": facts.training.examples_seen,
-            "loss": facts.training.loss,
-            "reward": facts.grpo.last_reward if facts.grpo else None,
-        }
-        series = {name: [value] for name, value in figures.items() if value is not None}
-        log(f"cycle {facts.cycle} {facts.after}", facts.chosen, {}, series, "finished")
 
 
 def _tags(verdict: str, reason: str, content_hash: str, report: Report, report_id: str) -> dict[str, str]:
@@ -63,6 +33,10 @@ def _tags(verdict: str, reason: str, content_hash: str, report: Report, report_i
         "content_hash": content_hash,
         "report_id": report_id,
     }
+
+
+def _description(verdict: str, reason: str, *, is_pyfunc: bool) -> str:
+    return f"Verdict: {verdict.replace('_', ' ')}. {reason}" + f"\n\n{HOW_TO_INSTALL}" * is_pyfunc
 
 
 ALIASES = ("champion", "canary", "previous")
@@ -101,13 +75,17 @@ class Version:
 
 
 class Registry:
-    def __init__(self, uri: str, name: str, artifacts: Path | None) -> None:
-        """`artifacts` is where an embedded MLflow keeps files. A server decides that for itself."""
+    def __init__(self, uri: str, name: str, artifacts: Path | None, lake: str) -> None:
+        """`artifacts` is where an embedded MLflow keeps files. A server decides that for itself.
+
+        `lake` is the address of the calls, which a run gives as the source of its data sets.
+        """
         if artifacts:
             embedded.prepare(artifacts.parent, name)
         self._client = MlflowClient(tracking_uri=uri, registry_uri=uri)
         self._name = name
         self._artifacts = artifacts
+        self._lake = lake
 
     def register(
         self,
@@ -128,9 +106,9 @@ class Registry:
             key: value for key, value in (*report, *per_tier) if key not in ("format_version", "parent", "judged_again")
         }
         run = self._start_run(tags, figures, params)
-        log_children(self._client, run, report)
+        log_cycle(self._client, run, report, self._lake)
         self.log_model(run.run_id, state, plugin_paths, report)
-        return self._add_version(run, tags)
+        return self._add_version(run, tags, is_pyfunc=True)
 
     def register_files(
         self, folder: Path, verdict: str, reason: str, figures: Mapping[str, object], report: Report, report_id: str
@@ -141,7 +119,7 @@ class Registry:
         tags = _tags(verdict, reason, folder.name, report, report_id)
         run = self._start_run(tags, figures, {})
         self.log_files(run.run_id, folder, report)
-        return self._add_version(run, tags)
+        return self._add_version(run, tags, is_pyfunc=False)
 
     def _start_run(self, tags: dict[str, str], figures: Mapping[str, object], params: Mapping[str, str]) -> RunInfo:
         run = self._client.create_run(self._experiment(), tags=tags, run_name=tags["content_hash"][:12]).info
@@ -152,13 +130,15 @@ class Registry:
         )
         return run
 
-    def _add_version(self, run: RunInfo, tags: dict[str, str]) -> int:
+    def _add_version(self, run: RunInfo, tags: dict[str, str], *, is_pyfunc: bool) -> int:
         self._client.set_terminated(run.run_id)
         if not self._exists():
             self._client.create_registered_model(self._name)
+        description = _description(tags["verdict"], tags["reason"], is_pyfunc=is_pyfunc)
         created = self._client.create_model_version(
-            self._name, f"{run.artifact_uri}/model", run.run_id, tags=tags, description=tags["reason"]
+            self._name, f"{run.artifact_uri}/model", run.run_id, tags=tags, description=description
         )
+        self._client.set_tag(run.run_id, "version", created.version)  # It outlives a version that is deleted.
         return int(created.version)
 
     def log_files(self, run_id: str, folder: Path, report: Report) -> None:
@@ -172,13 +152,7 @@ class Registry:
     def log_model(self, run_id: str, state: Path, plugin_paths: list[Path], report: Report) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             report.save(Path(scratch, "report.json"))
-            mlflow.pyfunc.save_model(
-                f"{scratch}/model",
-                loader_module="mera.release.pyfunc",
-                data_path=str(state),
-                code_paths=[str(path) for path in plugin_paths] or None,
-                pip_requirements=[f"mera-ops[all]=={installed_version('mera-ops')}"],
-            )
+            save_model(Path(scratch, "model"), state, plugin_paths)
             self._repository(run_id).log_artifacts(scratch)
         self._restrict(run_id)
 
@@ -242,7 +216,7 @@ class Registry:
         """For a version that live traffic has proven. In a model that was made anew, the number may be another's."""
         found = self._get(number) if self._exists() else None
         if found and found.report_id == report_id and found.verdict != "admitted":
-            self._client.update_model_version(self._name, str(number), description=reason)
+            self._client.update_model_version(self._name, str(number), _description("admitted", reason, is_pyfunc=True))
             self.tag(number, "reason", reason)
             self.tag(number, "verdict", "admitted")
 

@@ -22,8 +22,9 @@ def open_registry(workload: Workload, artifact: Artifact = "cascade") -> "Regist
     from mera.release.registry import Registry
 
     artifacts = None if workload.settings.services.mlflow_uri else workload.local / "artifacts"
+    lake = workload.store.address(workload.lake.root)
     with Store(workload.local).lock("mlflow"):  # Two processes that create the database at once would both fail.
-        return Registry(workload.mlflow_uri, model_name(workload, artifact), artifacts)
+        return Registry(workload.mlflow_uri, model_name(workload, artifact), artifacts, lake)
 
 
 def open_version(workload: Workload, version: str | None) -> "tuple[int, State, Report]":

@@ -6,8 +6,10 @@ from statistics import median
 from typing import ClassVar
 
 from mera.core.artifacts import Artifact
+from mera.core.curves import Curve
+from mera.core.slices import Slice, Split
 from mera.core.stored import Document, Record
-from mera.core.values import Json, counted
+from mera.core.values import Json, counted, digest
 from mera.gate.alpha_spending import Level
 from mera.gate.cost import attempt_dollars, cost_ratio, cost_ratio_1_to_10, has_price, teacher_dollars, with_price
 from mera.gate.cycles import CycleFacts, TrainingFacts, TrialFacts
@@ -187,6 +189,19 @@ class TeacherFacts(Record, frozen=True):
     """Slices of the gate and report splits on which its agreement with itself was measured."""
 
 
+class SplitFacts(Record, frozen=True):
+    digest: str
+    """Of the ids of its calls."""
+    calls: int
+    conversations: int
+    snapshot: str
+
+    @classmethod
+    def of(cls, slices: Sequence[Slice], snapshot: str) -> "SplitFacts":
+        ids, tapes = sorted(slice.id for slice in slices), {slice.tape_id for slice in slices}
+        return cls(digest=digest(ids)[:16], calls=len(ids), conversations=len(tapes), snapshot=snapshot)
+
+
 class Report(Scores, Document, frozen=True):
     """The scores are on the report split, which chose nothing."""
 
@@ -227,6 +242,10 @@ class Report(Scores, Document, frozen=True):
     """Where the cycle induced programs. Every other figure is of the state without its library."""
     chain: ChainReport | None = None
     """Where the cycle distilled a team. It has a verdict of its own."""
+    splits: dict[Split, SplitFacts] = {}  # noqa: RUF012
+    """The calls that were used from each."""
+    curves: dict[str, Curve] = {}  # noqa: RUF012
+    """Of training, by `TIER.NAME`. The decoder's are in `cycles`."""
 
     @property
     def speeds(self) -> dict[str, Speed | None]:

@@ -9,6 +9,7 @@ from typing import Protocol
 from pydantic import Field
 
 from mera.core.chat import Reply, Request
+from mera.core.curves import Curve
 from mera.core.errors import BrokenStateError
 from mera.core.machines import Machine
 from mera.core.slices import Slice, Usage
@@ -146,6 +147,8 @@ class CrossFitted:
     """By call id, from a model that was fitted without that call's tape."""
     notes: Sequence[str] = ()
     """For the report."""
+    curves: Mapping[str, Curve] = field(default_factory=dict)
+    """Of its training, by name, for MLflow."""
 
 
 class TierKind(TierBackend):

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from mera.core import progress
 from mera.core.chat import Request, text_of
 from mera.core.cores import CORES
+from mera.core.curves import Curve
 from mera.core.errors import InputError, MeraError, brief
 from mera.core.slices import Slice
 from mera.core.values import file_digest
@@ -68,11 +69,13 @@ class _Fitting:
             return Declined("no prompt's answers are labels, or JSON or single tool calls whose values can be found")
         for task in (task for task in tasks if task.suits_linear):
             self._fit_linear(task)
+        curves: dict[str, Curve] = {}
         if tagged := [task for task in tasks if task.wants_a_tagger]:
             from mera.tiers.encoder.tagging import Tagging  # It imports torch.
 
             tagging = Tagging(tagged, self._base, self._tokenizer, self._encoder, self._merit, self._minutes)
             self._notes += tagging.fit(self._folder)
+            curves = tagging.curves
         if not (tasks := [task for task in tasks if task.merits]):
             return Declined("the calibrate split has no call to choose a method on")
         heads = {task.id: Head(method=task.method, forms=task.forms, fixed=task.fixed) for task in tasks}
@@ -87,7 +90,7 @@ class _Fitting:
                 held_out |= {slice.id: proposal_of(answer, example.passages) for slice, example, answer in rows}
         options = {"methods": {task.id: task.method for task in tasks}}
         spec = TierSpec(name=ENCODER, base=self._base, backend=BACKEND, options=options)
-        return CrossFitted(spec, held_out, (*map(_note, tasks), *self._notes))
+        return CrossFitted(spec, held_out, (*map(_note, tasks), *self._notes), curves)
 
     def _tasks(self) -> list[Task]:
         progress.report("Learning the answers' shapes", 0)

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from mera.core import progress
 from mera.core.cores import CORES
+from mera.core.curves import Curve, thinned
 from mera.models.pinning import BaseModelRef
 from mera.tiers.encoder.batches import distinct
 from mera.tiers.encoder.heads import Answer, TaggerHead
@@ -46,6 +47,7 @@ class Tagging:
     ) -> None:
         self._tasks, self._base, self._tokenizer, self._frozen, self._merit = tasks, base, tokenizer, frozen, merit
         self._core_minutes, self._seconds_left, self._notes = CORES * minutes, 60 * minutes, list[str]()
+        self.curves: dict[str, Curve] = {}
 
     def fit(self, folder: Path) -> list[str]:
         """It gives each task the better tagger's merit, stores that tagger if any task keeps it, and returns notes."""
@@ -95,6 +97,7 @@ class Tagging:
         trainer = Trainer(Course(forms, lessons, frame_of(self._tokenizer), width))
         if (done := trainer.train(source, epochs, max(1, self._seconds_left), progress.teller(stage))) < epochs:
             self._notes.append(f"{stage} ran out of encoder.max_minutes after {done:.1f} of {epochs} epochs.")
+        self.curves["tagger_loss" if method == "tagger" else "fine_tuning_loss"] = thinned(trainer.losses)
         self._seconds_left -= time.monotonic() - started
         folder.mkdir(0o700)
         trainer.export(folder / TAGGER_FILE)

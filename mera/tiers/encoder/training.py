@@ -1,5 +1,6 @@
 """Train the tagger on frozen vectors, or together with the pretrained encoder."""
 
+import math
 import random
 import time
 from collections import Counter, defaultdict
@@ -59,6 +60,8 @@ class Trainer:
         self.vocabulary = np.array(sorted(h for h, n in counts.most_common(_MAX_FEATURES) if n > 1) or [0], np.uint32)
         widths = (span.width for one in course.lessons for seen in one.target.sightings for span in seen.spans)
         self.tagger = Tagger(course.width, len(self.vocabulary), course.signatures, max(widths, default=1))
+        self.losses: list[tuple[int, float]] = []
+        """By step."""
 
     def train(
         self, source: Mapping[Tokens, Vectors] | Backbone, epochs: int, seconds: float, tell: Callable[[float], None]
@@ -73,12 +76,14 @@ class Trainer:
             groups.append({"params": tuned, "peak": _BACKBONE_RATE})
         optimiser = torch.optim.AdamW(groups, weight_decay=0.05, betas=(0.9, 0.98), fused=True)
         started, seen, total = time.monotonic(), 0, epochs * len(self._course.lessons)
-        for batch in giving_way(batch for _ in range(epochs) for batch in self._batches()):
+        for step, batch in enumerate(giving_way(batch for _ in range(epochs) for batch in self._batches()), 1):
             if (done := max(seen / total, (time.monotonic() - started) / seconds)) >= 1:
                 break
             for group in optimiser.param_groups:
                 group["lr"] = group["peak"] * min((done + 1e-3) / 0.06, 1 - done)
-            self._loss(batch, source).backward()
+            (loss := self._loss(batch, source)).backward()
+            if math.isfinite(value := loss.item()):
+                self.losses.append((step, value))
             torch.nn.utils.clip_grad_norm_([w for group in optimiser.param_groups for w in group["params"]], 1.0)
             optimiser.step()
             optimiser.zero_grad()

@@ -1,12 +1,21 @@
 """A model that is loaded from MLflow heeds what its workload has ruled out since it was judged."""
 
+import json
 import shutil
+from importlib import metadata
 
 import mlflow
+import mlflow.data
+import pandas
 import pytest
 
+from mera.core.curves import thinned
+from mera.dashboards.candidate import run_pages
+from mera.gate.cycles import CycleFacts
 from mera.release import pyfunc
+from mera.release.packaging import requirements_of
 from mera.release.versions import open_registry, open_version
+from mera.report.schema import SplitFacts
 from mera.runtime.state import save_state
 from mera.tiers.protocol import EXPERIENCES, TierSpec
 from tests.helpers import TOOLS, Traces, experienced, files_of, mera_json, point, request, scoped
@@ -85,3 +94,53 @@ def test_a_version_with_no_scope_of_its_own_gets_one_before_it_is_released(workl
     run(workload, "status")
     model = load(2)
     assert (outcome(model), outcome(model, BODY | {"model": "unseen"})) == ("student", "uses another model")
+
+
+def test_the_signature_passes_every_field_on_to_the_state(workload, load, monkeypatch):
+    run(workload, "status")
+    model, seen, request_of = load(2), [], pyfunc.request_of
+    monkeypatch.setattr(pyfunc, "request_of", lambda body: seen.append(body) or request_of(body))
+    bodies = [BODY, BODY | {"response_format": {"type": "json_object"}, "n": 2, "a_new_field": [1, "a"]}]
+    for given in (bodies, pandas.DataFrame(bodies), [{"request": body} for body in bodies]):
+        seen.clear()
+        assert [result["served_by"] for result in model.predict(given)] == ["student", "teacher"]
+        assert seen == bodies
+    assert model.metadata.get_input_schema().required_input_names() == ["messages"]
+    (result,) = model.predict(model.input_example)
+    assert [*result] == model.metadata.get_output_schema().input_names()
+
+
+def test_a_version_gives_its_verdict_requirements_curves_and_splits(workload):
+    _, state, report = open_version(workload, "2")
+    curve, split = (
+        thinned([(n, 1 / n) for n in range(1, 301)]),
+        SplitFacts(digest="d", calls=7, conversations=3, snapshot="s"),
+    )
+    training = report.training.model_copy(update={"curve": ((1, 2.0), (2, 1.0))})
+    cycle = CycleFacts(cycle=1, after="sft", accuracy=1, cost=0, forgotten=None, training=training, chosen=True)
+    report = report.model_copy(
+        update={"curves": {"encoder.tagger_loss": curve}, "splits": {"train": split}, "cycles": (cycle,)}
+    )
+    report.save(workload.report_path("r9"))
+    (registry := open_registry(workload)).register(workload.state_folder(report.content_hash), [], report, "r9", {})
+    client = mlflow.MlflowClient(workload.mlflow_uri, workload.mlflow_uri)
+    version = client.get_model_version("workload", "5")
+    assert version.description.startswith(f"Verdict: admitted. {report.reason}")
+    steps = [
+        sorted(m.step for m in client.get_metric_history(version.run_id, key))
+        for key in ("encoder.tagger_loss", "decoder.train_loss")
+    ]
+    assert (len(steps[0]), steps[0][-1], steps[1]) == (100, 300, [1, 2])
+    (logged,) = client.get_run(version.run_id).inputs.dataset_inputs
+    assert (logged.dataset.name, logged.dataset.digest, json.loads(logged.dataset.profile)["num_rows"]) == (
+        "train",
+        "d",
+        7,
+    )
+    assert mlflow.data.get_source(logged).uri == str(workload.lake.root)
+    with registry.artifacts_of(registry.latest()) as folder:
+        assert f"peft=={metadata.version('peft')}" in (folder / "model/requirements.txt").read_text().splitlines()
+        assert not [*folder.rglob("*.pkl")]
+    assert not [one for one in requirements_of(state.at(None)) if one.startswith(("torch", "ray")) or "==" not in one]
+    pages = run_pages(workload, registry, registry.latest())
+    assert "Saving against margin. The table" in pages["charts/saving-against-margin.html"]

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from mera.core.curves import Curve
 from mera.core.stored import Record, atomic
 from mera.tiers.decoder.adapter import Probe
 
@@ -27,6 +28,8 @@ class Training(Record, frozen=True):
     packed: bool
     held_out_losses: tuple[float, ...] = ()
     """Per answer, at each rung so far."""
+    curve: Curve = ()
+    """The loss of each step that was taken."""
     knew: dict[str, bool] = {}  # noqa: RUF012
     """Whether it gave a slice's answer when it last met it, least recent first. Left out of each step's report."""
     probe: Probe | None = None

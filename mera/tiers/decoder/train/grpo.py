@@ -16,6 +16,7 @@ from typing import cast
 
 import torch
 
+from mera.core.curves import thinned
 from mera.tiers.decoder.engine.tree import PrefixTree
 from mera.tiers.decoder.train.lora import Learner
 from mera.tiers.decoder.train.packing import rows_of
@@ -105,6 +106,7 @@ def reinforce_with(
             groups_dropped=state.groups_dropped + len(groups) - len(kept),
             first_reward=fmean(rewards[:window]),
             last_reward=fmean(rewards[-window:]),
+            curve=thinned(list(enumerate(rewards, 1))),
             seconds=now - started,
         )
         on_step(state)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from mera.core.curves import Curve
 from mera.core.stored import Record
 from mera.tiers.decoder.adapter import Probe
 
@@ -64,6 +65,8 @@ class GrpoResult(Record, frozen=True):
     """The mean over the first steps' samples, dropped ones included. None before any step."""
     last_reward: float | None = None
     """The same over the latest steps."""
+    curve: Curve = ()
+    """The mean reward by step."""
     seconds: float = 0
     probe: Probe | None = None
     """Set once GRPO has ended."""

@@ -69,6 +69,7 @@ def train_adapter(
             "loss": state.loss + (loss - state.loss) / min(count, 20) if took else state.loss,
             "seconds": now - started,
             "held_out_losses": rungs,
+            "curve": (*state.curve, (count, loss)) if took and math.isfinite(loss) else state.curve,
         }
         on_step(state := state.model_copy(update=progress))
         if is_last:
