@@ -155,6 +155,8 @@ def test_fine_tuning_is_kept_where_it_does_better(kind, bookings, tmp_path, monk
     done = fitted(kind, bookings, tmp_path / "tier")
     assert sorted(done.spec.options["methods"].values()) == ["fine-tuned", "linear"]
     assert done.spec.files["tuned.weights"] != done.spec.files["frozen.weights"]
+    curve = done.result.curves["fine_tuning_loss"]
+    assert curve[-1][1] < curve[0][1]
     assert share_right(done.ask, [booking(n)[1] for n in range(1000, 1050)]) >= 0.5
 
 

@@ -243,6 +243,7 @@ def test_groups_with_equal_rewards_teach_nothing(start, tmp_path, drop):
     assert result.groups == 2 * result.steps > 0
     assert (result.groups_dropped, result.updates > 0) == (result.groups * drop, not drop)
     assert (result.done, result.first_reward, result.last_reward) == (1, 0, 0)
+    assert result.curve[-1] == (result.steps, 0)
     assert weights_in(tmp_path) == weights_in(start()[1])
 
 

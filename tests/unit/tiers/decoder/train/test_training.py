@@ -132,6 +132,7 @@ def test_training_lowers_the_loss(select, tiny, tmp_path, kind):
     examples, history = select(list(generate(60)), kind)[0].examples, []
     done = train_adapter(tiny(kind), examples, TrainSettings(learning_rate=2e-3, epochs=4), tmp_path, history.append)
     assert done.loss < 0.7 * history[0].loss
+    assert (done.curve[0], len(done.curve)) == ((1, history[0].loss), done.steps)
     assert (done.examples, done.done, done.packed) == (4 * len(examples), 1, kind != "windowed")
 
 
