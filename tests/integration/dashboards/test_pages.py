@@ -159,7 +159,7 @@ def test_with_services_down_and_files_damaged_it_says_so_and_still_rolls_back(ui
         ("/candidates?page=-1", 400, "whole number"),
         ("/?span=year", 400, "30d"),
         ("/tapes/absent", 400, "no such conversation"),
-        ("/tapes/diff?old=1", 400, "tapes"),
+        ("/tapes/diff?old=1", 400, "conversations"),
         ("/tapes?q=" + "a" * 201, 400, "Shorten"),
         ("/tapes?q=%00%ff%5C'", 200, "No conversation matches"),
         ("/candidates/1", 200, "from an earlier mera"),
