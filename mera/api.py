@@ -64,7 +64,7 @@ class Report:
         from pandas import DataFrame
 
         whole = self.figures.model_dump(mode="json")
-        tables = {
+        tables: dict[str, list[Json]] = {
             "summary": [whole],
             "tiers": [{"tier": name} | row for name, row in whole["tiers"].items()],
             "signatures": [{"signature": name} | row for name, row in whole["signatures"].items()],
