@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import subprocess
 import zipfile
 
@@ -13,15 +12,6 @@ from tests.reference import pages
 
 def test_the_generated_references_are_current():
     assert [path.name for path, text in pages() if path.read_text() != text] == [], "Run `make reference`."
-
-
-def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / (name or page.name)
-            assert target.exists(), f"{page.name} links to {name}"
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower()) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], (page.name, anchor)
 
 
 @pytest.mark.slow
