@@ -33,6 +33,7 @@ nav:
   - Tutorial: tutorial.md
   - How-to:
       - Bring your traffic:
+          - how-to/ingest-logs.md
           - how-to/connect-your-agent.md
           - how-to/record-an-agent.md
           - how-to/redact-and-forget.md

@@ -9,8 +9,11 @@ import tomllib
 
 import click
 import pytest
+from pydantic import TypeAdapter
 
 from mera.cli.main import mera
+from mera.skills.edits import Edit
+from mera.verify.safety import SafetyRule
 from mera.workload.settings import Settings
 from tests.helpers import ROOT
 
@@ -32,7 +35,7 @@ def blocks_in(*languages):
 def mera_commands(script):
     """The arguments of each, up to a pipe, a redirection or the next command."""
     for line in script.replace("\\\n", " ").splitlines():
-        for start in re.finditer(r"^[^#]*?(?<![^\s(])(?<!-[cnm] )mera (?=[-a-z])", line):
+        if start := re.match(r"[^#]*?(?<![^\s(])mera (?=[-a-z])", line):
             words = shlex.shlex(line[start.end() :], posix=True, punctuation_chars=True)
             words.whitespace_split = True
             arguments = [*words, ";"]
@@ -89,9 +92,17 @@ def test_a_wrong_command_would_be_noticed(line):
     assert refusal_of(arguments)
 
 
-def test_every_toml_block_is_valid_as_settings():
-    tables = [(name, tomllib.loads(text)) for name, text in blocks_in("toml")]
-    # A title marks a block as part of some other file than mera.toml.
-    assert tables
-    for name, table in tables:
+def validate(table):
+    """A block is part of mera.toml, unless it is a rule's condition, a skills.toml or a plugin's pyproject.toml."""
+    if set(table) == {"must"}:
+        SafetyRule(name="example", tool="example", **table)
+    elif all(re.fullmatch("[0-9a-f]+", name) for name in table):
+        TypeAdapter(dict[str, Edit]).validate_python(table)
+    elif set(table) != {"project"}:
         Settings.model_validate(table)
+
+
+@pytest.mark.parametrize("name", sorted({name for name, _ in blocks_in("toml")}))
+def test_every_toml_block_is_valid(name):
+    for text in [text for page, text in blocks_in("toml") if page == name]:
+        validate(tomllib.loads(text))
