@@ -4,8 +4,8 @@ import re
 import shlex
 import subprocess
 import sys
-import textwrap
 import tomllib
+from itertools import takewhile
 
 import click
 import pytest
@@ -16,16 +16,11 @@ from mera.skills.edits import Edit
 from mera.verify.safety import SafetyRule
 from mera.workload.settings import Settings
 from tests.helpers import ROOT
+from tests.manual import code_blocks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SHELLS = ("sh", "console")
-
-
-def code_blocks(page):
-    """The language, the title and the text of each."""
-    fence = r'(?ms)^ *```(\w*)(?: title="([^"]*)")?\n(.*?)^ *```$'
-    found = re.findall(fence, page.read_text(encoding="utf-8"))
-    return [(language, title, textwrap.dedent(text)) for language, title, text in found]
+ENDS = "();<>|&\n"
 
 
 def blocks_in(*languages):
@@ -33,13 +28,12 @@ def blocks_in(*languages):
 
 
 def mera_commands(script):
-    """The arguments of each, up to a pipe, a redirection or the next command."""
-    for line in script.replace("\\\n", " ").splitlines():
-        if start := re.match(r"[^#]*?(?<![^\s(])mera (?=[-a-z])", line):
-            words = shlex.shlex(line[start.end() :], posix=True, punctuation_chars=True)
-            words.whitespace_split = True
-            arguments = [*words, ";"]
-            yield arguments[: next(n for n, word in enumerate(arguments) if not word.strip("();<>|&") and word)]
+    """The arguments of each, up to a comment, a pipe, a redirection or the next command."""
+    script = script.replace("\\\n", " ")
+    for start in re.finditer(r"(?m)^[^#\n]*?(?<![^\s(])mera (?=[-a-z])", script):
+        words = shlex.shlex(script[start.end() :], posix=True, punctuation_chars=ENDS)
+        words.whitespace, words.commenters, words.whitespace_split = " ", "", True
+        yield list(takewhile(lambda word: not word or word.strip(ENDS + "#"), words))
 
 
 def parse(command, arguments):
