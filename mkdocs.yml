@@ -48,6 +48,7 @@ nav:
           - how-to/write-safety-rules.md
           - how-to/edit-a-prompt.md
           - how-to/use-the-dashboard.md
+          - how-to/use-mlflow.md
       - Run it for a team:
           - how-to/schedule-cycles.md
           - how-to/serve-a-student.md
@@ -75,6 +76,7 @@ nav:
   - Reference:
       - reference/commands.md
       - reference/settings.md
+      - reference/python.md
       - reference/formats.md
       - reference/apis.md
       - reference/report.md

@@ -29,7 +29,7 @@ def blocks_in(*languages):
 
 def mera_commands(script):
     """The arguments of each, up to a comment, a pipe, a redirection or the next command."""
-    script = script.replace("\\\n", " ")
+    script = re.sub(r" -c '([^']*)'", r"\n\1", script.replace("\\\n", " "))
     for start in re.finditer(r"(?m)^[^#\n]*?(?<![^\s(])mera (?=[-a-z])", script):
         words = shlex.shlex(script[start.end() :], posix=True, punctuation_chars=ENDS)
         words.whitespace, words.commenters, words.whitespace_split = " ", "", True
@@ -78,6 +78,7 @@ def test_every_command_in_a_code_block_is_one_that_mera_takes():
         "KEY=1 mera -C agent cycle --fast  # soon",
         "docker compose exec gateway mera rollback",
         "mera canary start \\\n  1 2 | cat",
+        "sh -c 'cd /tmp && mera restore'",
         "mera serve --port many &",
     ],
 )
