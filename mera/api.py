@@ -190,10 +190,10 @@ class Workload:
     def report(self, version: int | str | None = None) -> Report:
         """The gate's evidence for a version, by number or alias. The default is the newest."""
         with self._opened() as workload:
+            from mera.release.controller import Releases
             from mera.release.shadow_proof import as_it_stands
-            from mera.release.versions import open_registry
 
-            found = open_registry(workload).version(None if version is None else str(version))
+            found = Releases(workload).version(None if version is None else str(version))
             return Report._of(found.number, as_it_stands(workload, found.report_id))
 
     @_apart

@@ -52,9 +52,10 @@ def report(session: Session, version: str | None, html: bool, out: Path | None, 
     if html or out:
         with session.workload() as workload:
             from mera.dashboards.candidate import report_page
+            from mera.release.controller import Releases
 
-            found = (registry := open_registry(workload)).version(version)
-            page = report_page(workload, registry, found, quotes_calls=True)
+            found = Releases(workload).version(version)
+            page = report_page(workload, open_registry(workload), found, quotes_calls=True)
         _write_page(session, found.number, page, out or Path(f"report-{found.number}.html"))
         return
     read = session.report(version)

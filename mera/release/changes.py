@@ -42,7 +42,9 @@ def admission(canary: Canary, share: float) -> Change:
 
 
 def stage_text(canary: Canary) -> str:
-    stage = f"the canary, on {canary.share * 100:g}% of tapes" if canary.share else "in shadow, and serves nothing"
+    stage = (
+        f"the canary, on {canary.share * 100:g}% of conversations" if canary.share else "in shadow, and serves nothing"
+    )
     return f"Version {canary.released.version} is {stage}."
 
 
@@ -79,8 +81,15 @@ def withdrawal(live: Live, alias: str) -> Change:
     return Change("withdraw", live.aliases[alias], f"Version {live.aliases[alias]} is no longer the {alias}.", fields)
 
 
+def deletion(live: Live, alias: str) -> Change:
+    """Unlike a champion that is withdrawn, a deleted one does not become the previous champion."""
+    number, role = live.aliases[alias], "previous champion" if alias == "previous" else alias
+    return Change("withdraw", number, f"Version {number} is no longer the {role}.", {alias: None})
+
+
 def refusal(alias: str, version: int | None) -> Change:
-    return Change("refuse", version, f"The alias `{alias}` was moved to version {version}, and has been put back.", {})
+    what = f"moved to version {version}" if version else "removed"
+    return Change("refuse", version, f"The alias `{alias}` was {what}, and has been put back.", {})
 
 
 def _releasing(live: Live, released: Released) -> dict[str, object]:

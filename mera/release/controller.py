@@ -15,7 +15,7 @@ from mera.core.artifacts import COMPANIONS, Artifact, option_for
 from mera.core.errors import BrokenStateError, InputError, MeraError, NewerFormatError, brief
 from mera.release import changes, shadow_proof
 from mera.release.artifacts import adopt, version_folder, waiting_for_adoption
-from mera.release.history import whoever_runs_this
+from mera.release.history import IN_MLFLOW, whoever_runs_this
 from mera.release.live import Change, ConflictError, Live, LiveRecord, PendingRollback, Released
 from mera.release.mirror import Mirror, last_copied
 from mera.release.preflight import is_stale, require_allowed, require_fit
@@ -31,7 +31,7 @@ from mera.workload.folder import Workload
 if TYPE_CHECKING:
     from mera.release.registry import Registry, Version
 
-AUTOMATIC, _IN_MLFLOW = "mera", "someone in MLflow"
+AUTOMATIC = "mera"
 _TURN_SECONDS, _STORE_SECONDS, _MLFLOW_SECONDS = 3, 8, 45
 _PATIENCE = 8
 """How many times longer a rollback waits for a slow store, where nothing else can take it."""
@@ -78,6 +78,11 @@ def promptly(work: Callable[[], T], what: str, seconds: float | None = None) -> 
     return result.result()
 
 
+def _deletion(alias: str, seen: Live, live: Live) -> Change | None:
+    """None where a rollback has moved the alias meanwhile."""
+    return changes.deletion(live, alias) if live.aliases[alias] == seen.aliases[alias] else None
+
+
 class Releases:
     """Those of one artifact. The cascade's also keep the others' up to date, and the kill switch stops them all.
 
@@ -99,8 +104,9 @@ class Releases:
 
     def version(self, name: str | None) -> "Version":
         """By number or alias, or the newest. An alias is read from the live record, which MLflow may lag."""
-        self._adopt()
-        aliases = self._record.read().aliases
+        if self._artifact != "cascade":
+            self._adopt()
+        aliases = self._record.read().aliases if name in Live().aliases else {}
         if name in aliases and not aliases[name]:
             step = (
                 f"`mera status` shows the newest, and `mera promote VERSION{option_for(self._artifact)}` releases one."
@@ -152,7 +158,12 @@ class Releases:
             warnings = promptly(self.catch_up, "MLflow", _MLFLOW_SECONDS)
         except StoreError as error:
             warnings = (f"{error} A gateway or the next command brings it up to date.",)
-        return replace(outcome, warnings=(*outcome.warnings, *warnings))
+        outcome = replace(outcome, warnings=(*outcome.warnings, *warnings))
+        with suppress(OSError, MeraError):  # It may have returned to a version that turns out to be deleted.
+            events = promptly(self._record.changed_in_mlflow, self._address)
+            if said := [f"{one.text} {one.reason}" for one in events if one.revision > outcome.live.revision]:
+                return replace(outcome, live=self._record.read(), warnings=(*outcome.warnings, *said))
+        return outcome
 
     def _kill(self, reason: str) -> Outcome:
         """Gateways here stop before anything is read, so that nothing which is damaged or down can delay that."""
@@ -290,6 +301,13 @@ class Releases:
             if waiting_for_adoption(self._workload):
                 self._adopt()
                 self.sync(may_replay=False)
+            warnings.extend(
+                f"The registered model {model_name(self._workload, one._artifact)} was deleted or renamed in MLflow, "
+                "which now lacks the versions that are live. Serving and rollback go on. To have MLflow follow again, "
+                "run `mera cycle` and promote its version."
+                for one in self._in_use()
+                if self._workload.has_registry and one._mirror().is_lost(one._record.read())
+            )
 
         warnings = self.settle_pending()
         for trouble, step in (("", self.notify), ("MLflow can't be reached: ", follow)):
@@ -361,18 +379,22 @@ class Releases:
         mirror = self._mirror()
         for report_id, event in shadow_proof.admissions(self._record.store).items():
             self._registry.admit(event.version or 0, report_id, event.reason)
+        for alias in mirror.deleted(before := self._record.read()):
+            self._record.update(partial(_deletion, alias, before), IN_MLFLOW, "It was deleted in MLflow.")
         for alias, number in mirror.requests(self._record.read()).items():
             live, reason = self._record.read(), f"The alias `{alias}` was {'moved' if number else 'removed'}."
             if alias not in mirror.requests(live):  # A rollback came while the other alias was being judged.
                 continue
             try:
+                if alias == "previous":
+                    raise InputError("Only a promotion or a rollback changes the previous champion.")
                 if number is None:
-                    self._record.swap(live, changes.withdrawal(live, alias), _IN_MLFLOW, reason)
+                    self._record.swap(live, changes.withdrawal(live, alias), IN_MLFLOW, reason)
                     continue
                 version = self._registry.version(str(number))
                 if self._artifact == "cascade" and is_stale(version, live) and not may_replay:
                     return
-                (self._promote if alias == "champion" else self._start)(version, live, _IN_MLFLOW, reason, False)
+                (self._promote if alias == "champion" else self._start)(version, live, IN_MLFLOW, reason, False)
             except StoreError:
                 raise  # The request stands until the store is back.
             except (MeraError, ImportError) as error:
@@ -380,7 +402,7 @@ class Releases:
         mirror.copy(self._record.read())
 
     def _refuse(self, refusal: Change, reason: str) -> None:
-        self._record.update(lambda _: refusal, _IN_MLFLOW, reason)
+        self._record.update(lambda _: refusal, IN_MLFLOW, reason)
 
     def _release(
         self, act: Callable[["Version", Live, str, str, bool], Outcome], name: str, who: str, reason: str, force: bool

@@ -76,7 +76,7 @@ HANDOVER_REFUSED, REFUSED = "the teacher refused the hand-over", "the teacher re
 """Reasons in the `audits` table: for a call that followed a state's answer, and for any other."""
 CONTROL = 0
 """The version in such a row, where the tape was drawn to go wholly to the teacher."""
-_REFUSALS = "The teacher refuses clearly more calls after its answers than in the teacher's own tapes."
+_REFUSALS = "The teacher refuses clearly more calls after its answers than in the teacher's own conversations."
 
 
 class TapeRefusals(NamedTuple):
@@ -189,7 +189,7 @@ def trouble_in(evidence: Evidence) -> str | None:
         f"It fails or times out on clearly over {_TROUBLE_RATE:.0%} of its tries.": (evidence.errors, _TROUBLE_RATE),
         f"It is slow on clearly over {_TROUBLE_RATE:.0%} of its tries.": (evidence.slow, _TROUBLE_RATE),
         f"It falls back on clearly over {fallbacks:.0%} of calls.": (evidence.fallbacks, fallbacks),
-        "Its tapes get clearly more bad feedback than the others.": (evidence.feedback, evidence.margin),
+        "Its conversations get clearly more bad feedback than the others.": (evidence.feedback, evidence.margin),
         _REFUSALS: (evidence.refusals, evidence.margin),
     }
     return next((text for text, (tapes, limit) in tests.items() if first_above(tapes, limit, _OTHER_ALPHA)), None)

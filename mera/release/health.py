@@ -16,6 +16,7 @@ from mera.lake.manifest import Snapshot
 from mera.lake.queries import connect
 from mera.lake.traffic import count_by_reason
 from mera.release.heartbeats import WINDOW_MINUTES, Heartbeat, heartbeats
+from mera.release.history import IN_MLFLOW
 from mera.release.live import Live, LiveRecord
 from mera.release.status import Outcomes, Standing, outcomes_of, standing_of
 from mera.workload.folder import Workload
@@ -114,6 +115,7 @@ def health_of(
         "The evidence on what is live": about_evidence,
         "The gateways' health": about_gateways,
         "The last rollback": lambda: _about_rollback(live),
+        "The history": lambda: _about_mlflow(workload, live),
         **{f"The {artifact}": partial(about_companion, artifact) for artifact in COMPANIONS},
         "The traffic": lambda: _about_traffic(workload, lake(), live),
         "The schedule": lambda: _about_learning(workload, live, newest),
@@ -126,6 +128,13 @@ def health_of(
             text = f"{what} can't be read: {brief(error)}."
             alarms.append(Alarm("unreadable", severity, text, "Run `mera repair`, and roll back if in doubt."))
     return Health(sorted(alarms, key=lambda alarm: SEVERITIES.index(alarm.severity)), standing, gateways, outcomes)
+
+
+def _about_mlflow(workload: Workload, live: Live) -> Iterator[Alarm]:
+    is_latest = live.event and live.event.who == IN_MLFLOW
+    for event in LiveRecord(workload.store).changed_in_mlflow() if is_latest else ():
+        if datetime.now(UTC) - event.time < _RECENT:
+            yield Alarm("changed in MLflow", "note", f"{event.text} {event.reason}", link="/release")
 
 
 def _about_evidence(live: Live, standing: Standing) -> Iterator[Alarm]:

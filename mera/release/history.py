@@ -16,6 +16,8 @@ from mera.core.values import Json
 from mera.storage.store import DamagedError, Store
 
 Action = Literal["promote", "canary", "step", "rollback", "withdraw", "refuse"]
+IN_MLFLOW = "someone in MLflow"
+"""Who made a change there. MLflow does not say."""
 
 
 class Event(Document, frozen=True):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -216,6 +217,10 @@ class LiveRecord:
     def history(self) -> list[Event]:
         latest, events = self.read().event, history.read(self.store)
         return [*events, latest] if latest and latest not in events else events
+
+    def changed_in_mlflow(self) -> list[Event]:
+        """The latest changes, as far back as each followed one that a person made in MLflow."""
+        return [*takewhile(lambda event: event.who == history.IN_MLFLOW, reversed(self.history()))][::-1]
 
     @property
     def _queue(self) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mera.core.stored import Document
-from mera.release.live import Live, LiveRecord
+from mera.release.live import Live, LiveRecord, Released
 from mera.storage.store import DamagedError, Store, damaged
 
 if TYPE_CHECKING:
@@ -47,12 +47,24 @@ class Mirror:
         self._made, self._found = registry.model()
         # Renamed, moved or emptied: what is missing there is nobody's request, and its numbers mean other states.
         self._is_another = self._made is None or self._written.model_made not in (None, self._made)
+        self._is_known = self._has_note and not self._is_another
 
     def is_current(self, live: Live) -> bool:
         """Whether there is nothing to request or to copy, which takes no lock to tell."""
         whole = (live.revision, {alias: (number,) for alias, number in live.aliases.items()}, self._made)
         written = (self._written.revision, self._written.aliases, self._written.model_made)
         return self._made is None or (written == whole and self._found == live.aliases)
+
+    def is_lost(self, live: Live) -> bool:
+        """Whether the model that the live versions belong to is gone, so that MLflow says nothing of them."""
+        return not self._is_known and not all(map(self._registry.has, live.released))
+
+    def deleted(self, live: Live) -> list[str]:
+        """The aliases whose versions a person has deleted. A model that is gone takes nothing out of service."""
+        named = {"canary": live.canary and live.canary.released, "champion": live.champion, "previous": live.previous}
+        gone = [alias for alias, one in named.items() if isinstance(one, Released) and not self._registry.has(one)]
+        # A new model takes over once it has the champion, and the old one's last version is then no more.
+        return gone if self._is_known or (live.champion and gone == ["previous"]) else []
 
     def requests(self, live: Live) -> Aliases:
         """The aliases that a person has moved. A rollback that came in between wins over them."""
@@ -63,13 +75,13 @@ class Mirror:
         if live.revision and not self._has_note:  # An alias that we left behind would pass for a request.
             return {}
         ours = {alias: (live.aliases[alias], *self._written.aliases.get(alias, (None,))) for alias in self._found}
-        return {alias: self._found[alias] for alias in ("champion", "canary") if self._found[alias] not in ours[alias]}
+        asked = ("champion", "canary", "previous") if live.revision else ("champion", "canary")
+        return {alias: self._found[alias] for alias in asked if self._found[alias] not in ours[alias]}
 
     def copy(self, live: Live) -> None:
+        if not self._made or self.is_lost(live):
+            return
         if self._is_another:
-            numbers = self._registry.numbers_by_state() if self._made else {}
-            if not self._made or any(one.version not in numbers.get(one.content_hash, ()) for one in live.released):
-                return
             self._written = _Written(stages={gone.version: "rolled_back" for gone in live.rolled_back})  # Not there.
         wanted, stages = live.aliases, dict.fromkeys(self._written.stages, "archived") | _stages(live)
         whole = _Written(revision=live.revision, aliases={alias: (n,) for alias, n in wanted.items()}, stages=stages)

@@ -83,7 +83,7 @@ def _replayed(workload: Workload, version: "Version", live: Live) -> Json:
     settings = workload.report(version.report_id).gate.settings
     slices = slices_by_id(workload.lake.head(), workload.lineage.judged_on(version.content_hash))
     if not slices:
-        raise InputError(f"Version {version.number} has no slices left to replay beside version {rival}. {_FORCE}")
+        raise InputError(f"Version {version.number} has no calls left to replay beside version {rival}. {_FORCE}")
     prices.require(billed(slices), f"Whether version {version.number} saves on version {rival} depends on the teacher.")
     loader, records = workload.loader(), speeds_of(workload)
     candidate = priced(loader.read(workload.states / version.content_hash), loader, prices, slices, records)

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunInfo
+from mlflow.entities import Metric, Param, RunInfo, ViewType
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
@@ -210,7 +210,9 @@ class Registry:
             self._client.set_registered_model_alias(self._name, alias, str(number))
 
     def tag(self, number: int, key: str, value: str) -> None:
-        self._client.set_model_version_tag(self._name, str(number), key, value)
+        """A version that was deleted takes none."""
+        if self._get(number):
+            self._client.set_model_version_tag(self._name, str(number), key, value)
 
     def admit(self, number: int, report_id: str, reason: str) -> None:
         """For a version that live traffic has proven. In a model that was made anew, the number may be another's."""
@@ -251,14 +253,31 @@ class Registry:
     def version(self, name: str | None) -> Version:
         """By number or alias. None is the newest."""
         latest = self.latest()
-        if latest is None:
-            raise InputError("There is no version yet. Run `mera cycle` first.")
-        if name is None:
+        if latest and name is None:
             return latest
-        number = int(name) if name.isdecimal() and len(name) < 10 else self.aliases().get(name)
-        if found := number and self._get(number):
+        number = int(name) if name and name.isdecimal() and len(name) < 10 else self.aliases().get(name or "")
+        if found := latest and number and self._get(number):
             return found
-        raise InputError(f"There is no version {name!r}. The newest is {latest.number}; see `mera status`.")
+        newest = f"The newest is {latest.number}; see `mera status`." if latest else "Run `mera cycle` for a new one."
+        if number and ((latest and number < latest.number) or self._has_run(f"tags.version = '{number}'")):
+            raise InputError(f"Version {number} was deleted in MLflow. {newest}")
+        if latest and name in ALIASES:
+            raise InputError(f"No version has the alias `{name}` in MLflow. {newest}")
+        if latest:
+            raise InputError(f"There is no version {name!r}. {newest}")
+        if self._has_run("tags.content_hash != '' AND attributes.status = 'FINISHED'"):
+            raise InputError(f"Every version was deleted in MLflow, or the model {self._name} was renamed. {newest}")
+        raise InputError("There is no version yet. Run `mera cycle` first.")
+
+    def has(self, released: Released) -> bool:
+        """In a model that was made anew, its number may be another state's."""
+        found = self._get(released.version)
+        return found is not None and (found.content_hash == released.content_hash or not released.is_known)
+
+    def _has_run(self, condition: str) -> bool:
+        """A run outlives its version."""
+        found = self._client.get_experiment_by_name(self._name)
+        return bool(found and self._client.search_runs([found.experiment_id], condition, ViewType.ALL, max_results=1))
 
     def _repository(self, run_id: str) -> ArtifactRepository:
         """The client's own is cached by the run's id, which a workload shares with its copies."""
