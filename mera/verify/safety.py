@@ -52,7 +52,9 @@ class SafetyRule(Record, frozen=True):
 
 class SafetySettings(Record, frozen=True):
     rules: tuple[SafetyRule, ...] = Field(
-        (), max_length=MAX_RULES, description="What must hold before a tool is called. See [safety](safety.md)."
+        (),
+        max_length=MAX_RULES,
+        description="What must hold before a tool is called. See [safety](../how-to/write-safety-rules.md).",
     )
     teacher: Literal["flag", "block"] = Field(
         "flag", description="What the gateway does with a teacher's answer that breaks a rule: `flag` or `block`."
