@@ -235,7 +235,7 @@ class Workload:
 
     def _located(self, *paths: AnyPath) -> list[str]:
         """A relative path is looked for where the user is, and then in the workload's folder."""
-        names = map(os.fspath, paths)
+        names = (os.fspath(path) for path in paths)
         return [str(self.folder / p) if not _matches(Path(), p) and _matches(self.folder, p) else p for p in names]
 
     def _logs_to(self, log: Path) -> None:

@@ -16,7 +16,7 @@ from mera.core.processes import collect_garbage_rarely
 from mera.core.telemetry import turn_off_telemetry
 from mera.core.terminal import failure_text, silence_exit
 
-JOBS = {
+JOBS: dict[str, list[click.Command]] = {
     "Get started": [cycles.demo, data.init, data.ingest, data.inspect],
     "Train and judge a version": [cycles.cycle, versions.report, versions.judge, versions.replay, labels.labels],
     "Serve and release": [

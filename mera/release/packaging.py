@@ -51,7 +51,7 @@ def _signature() -> ModelSignature:
         ColSpec("string", "reason", required=False),
         ColSpec(AnyType(), "message", required=False),
     ]
-    signature = ModelSignature(Schema(inputs), Schema(outputs))
+    signature = ModelSignature(Schema([*inputs]), Schema([*outputs]))
     # MLflow drops every field that a signature does not name, and a state must see one to decline it. This mark, which
     # is stored in MLmodel, is how MLflow knows a model that checks its own input.
     signature._is_signature_from_type_hint = True

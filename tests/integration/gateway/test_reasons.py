@@ -12,7 +12,7 @@ def test_the_header_and_the_metrics_name_the_fix(loop, teacher, tmp_path):
     with in_process(loop, tmp_path, teacher.url) as gateway:
         reply = gateway.send(request("Hi").body)
         metrics = gateway.send(None, "/metrics").text
-    assert reply.headers["x-mera-reason"].startswith("no champion: Run `mera cycle --quick`")
+    assert reply.headers["x-mera-reason"].startswith("no champion: None has been promoted, or it was rolled back.")
     assert re.search(r'mera_reason_info{fix="Run `mera cycle --quick`.*",reason="no champion"} 1', metrics)
 
 

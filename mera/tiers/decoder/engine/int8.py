@@ -114,7 +114,7 @@ def _finish(graph: "_Graph", hidden: str, attended: str, layer: Any, key_heads: 
 
 def _by_group(rows: torch.Tensor, key_heads: int, size: int) -> torch.Tensor:
     """Rows that go by key head and then by the place in its group, the other way round."""
-    return rows.unflatten(0, (key_heads, -1, size)).transpose(0, 1).flatten(0, 2)
+    return rows.reshape(key_heads, -1, size, *rows.shape[1:]).transpose(0, 1).flatten(0, 2)
 
 
 class _Graph:
