@@ -3,7 +3,7 @@ BIN := .venv/bin
 IN_PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: install demo stack test test-quick lint format reference docs
+.PHONY: install demo stack test test-quick test-install lint format reference docs
 
 install: .venv/installed
 
@@ -28,6 +28,10 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest $(IN_PARALLEL) -m 'not slow'
+
+# Each extra in a new environment. It needs a package index, and the demo downloads its models.
+test-install: install
+	$(BIN)/pytest tests/install $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -14,6 +14,7 @@ from mera.cycle.leftovers import Leftovers
 from mera.storage.store import Place
 from mera.workload.folder import Workload
 from tests.helpers import calls, mera, mera_json, request, write_log
+from tests.installing import build_wheel, install
 from tests.integration.gateway.rig import command
 from tests.unit.tiers.encoder.test_fitting import data_of, sorting
 
@@ -52,10 +53,10 @@ def test_it_is_admitted_and_the_full_cycle_says_why_it_trained_no_decoder(cycled
 def test_a_gateway_with_no_torch_serves_what_replay_did_and_nothing_novel(cycled, teacher, tmp_path):
     rows = mera_json("-C", cycled.folder, "sql", "SELECT request, output FROM slices WHERE split = 'report'")
     folder = shutil.copytree(cycled.folder, tmp_path / "copy")
-    missing = ("torch", "sklearn", "onnx", "peft")
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({missing}))\n")
+    scripts = install(build_wheel(tmp_path), tmp_path / "venv", "gateway")
+    assert [path.name for path in tmp_path.glob("venv/lib/*/*/*") if path.name in ("torch", "mlflow")] == ["mlflow"]
     with (
-        command(folder, teacher.url, MERA_GATEWAY__HOLDOUT="0", PYTHONPATH=str(tmp_path)) as gateway,
+        command(folder, teacher.url, program=[scripts / "mera"], MERA_GATEWAY__HOLDOUT="0", PYTHONPATH="") as gateway,
         ThreadPoolExecutor(8) as pool,
     ):
         replies = list(pool.map(gateway.send, (json.loads(row["request"]) for row in rows)))

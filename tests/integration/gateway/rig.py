@@ -158,9 +158,9 @@ def in_process(loop, folder, teacher_url, **sections):
 
 
 @contextmanager
-def command(folder, teacher_url, *options, port=None, **environment):
+def command(folder, teacher_url, *options, port=None, program=(sys.executable, "-m", "mera"), **environment):
     client = Client(port or free_port())
-    arguments = [sys.executable, "-m", "mera", "-C", folder, "serve", "--port", client.port, *options]
+    arguments = [*program, "-C", folder, "serve", "--port", client.port, *options]
     with serving(arguments, client.port, "/healthz", {"MERA_TEACHER__BASE_URL": teacher_url} | environment) as process:
         client.process = process
         yield client
