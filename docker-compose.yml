@@ -6,6 +6,7 @@ x-quiet: &quiet
   AWS_EC2_METADATA_DISABLED: "true"
   DO_NOT_TRACK: "1"
   HF_HUB_DISABLE_TELEMETRY: "1"
+  HF_HUB_OFFLINE:  # Passed on only if it is set.
   HF_TOKEN: ${HF_TOKEN:-}
   MLFLOW_DISABLE_TELEMETRY: "true"
   MLFLOW_MODEL_CATALOG_URI: ""
@@ -35,6 +36,8 @@ x-settings: &settings
   MERA_UI__GATEWAY_URL: http://${STACK_HOST:-gateway}:${STACK_GATEWAY_PORT:-8000}
   MERA_UI__MLFLOW_URL: http://127.0.0.1:${STACK_MLFLOW_PORT:-5000}
   MERA_UI__PREFECT_URL: http://127.0.0.1:${STACK_PREFECT_PORT:-4200}
+  ANTHROPIC_API_KEY: ${ANTHROPIC_API_KEY:-}
+  HOSTED_API_KEY: ${HOSTED_API_KEY:-}
   OPENAI_API_KEY: ${OPENAI_API_KEY:-}
   STUDENT_API_KEY: ${STACK_VLLM_KEY:?}
 
@@ -291,6 +294,7 @@ services:
     entrypoint: [mera, ui, "--host=${STACK_HOST:-0.0.0.0}", "--port=${STACK_UI_PORT:-8080}"]
     healthcheck: { <<: *health, test: [CMD, python, -c, *get, "http://127.0.0.1:${STACK_UI_PORT:-8080}/healthz"] }
     ports: ["127.0.0.1:${STACK_UI_PORT:-8080}:${STACK_UI_PORT:-8080}"]
+    shm_size: 1gb  # A cycle that is started from its pages runs here, with a Ray of its own.
     volumes: [*workloads, "dashboard:/var/mera"]
     # Without a service that waits for it, `up --wait` would take the end of `schedule` for a failure.
     depends_on: { bucket: *done, schedule: *done }

@@ -72,13 +72,16 @@ async def note_next_cycle(workload: Workload, cron: str, timezone: str, pool: st
 
 
 async def _deployments(workload: Workload, cron: str, timezone: str, **options: Any) -> list[RunnerDeployment]:
-    from mera.flows.cycle import scheduled_cycle
+    from mera.flows.cycle import adaptation_cycle, scheduled_cycle
+    from mera.flows.labels import judge
     from mera.flows.release import canary, rollback
 
     schedules: dict[Flow[..., Any], Schedule | None] = {
         scheduled_cycle: Cron(cron, timezone=timezone),
         canary: Interval(timedelta(minutes=workload.settings.schedule.canary_minutes)),
         rollback: None,
+        adaptation_cycle: None,
+        judge: None,
     }
     options |= {"parameters": {"folder": str(workload.root)}, "entrypoint_type": EntrypointType.MODULE_PATH}
     name = workload.settings.workload.name

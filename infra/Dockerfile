@@ -9,5 +9,8 @@ RUN apt-get update \
 COPY . /tmp/source
 RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[stack]' && rm -rf /tmp/source
 
+# Pretrained encoders and students are downloaded to the service's volume, so they outlast its container.
+ENV HF_HOME=/var/mera/.cache/huggingface
+
 USER 1000:1000
 WORKDIR /var/mera

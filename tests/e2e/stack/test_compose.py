@@ -51,6 +51,18 @@ def test_each_service_is_pinned_watched_unprivileged_and_on_loopback(secrets):
     assert len(written) == len(set(written))
 
 
+def test_provider_keys_reach_only_who_asks_a_provider_and_downloaded_models_are_kept(secrets):
+    keys = {name: f"key of {name}" for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "HOSTED_API_KEY")}
+    services = config(secrets | keys, "--profile", "gpu")
+    for key, value in keys.items():
+        holders = {name for name, one in services.items() if one.get("environment", {}).get(key) == value}
+        assert holders == {"dashboard", "gateway", "prefect-worker", "schedule"}, key
+    cache = re.search("ENV HF_HOME=(.*)", (compose.ROOT / "infra" / "Dockerfile").read_text())[1]
+    for name in ("dashboard", "gateway", "prefect-worker", "ray-worker", "ray-gpu-worker"):
+        kept = [one["target"] for one in services[name]["volumes"] if one["type"] == "volume"]
+        assert any(cache.startswith(f"{target}/") for target in kept), name
+
+
 def test_secrets_are_generated_once_and_none_has_a_default(secrets, tmp_path):
     assert len(set(secrets.values())) == len(secrets) >= 8
     assert prepare(tmp_path / ".env", tmp_path / "workloads") == secrets != prepare(tmp_path / "other", tmp_path)

@@ -22,7 +22,7 @@ def rig(tiny, loop, tmp_path_factory):
     for name, package in PROGRAMS.items():
         program(name, package, search_path())
     folder, teacher = tmp_path_factory.mktemp("installed"), ScriptedTeacher()
-    path, teacher.script = search_path(install(build_wheel(folder), folder / "venv")), right_team
+    path, teacher.script = search_path(install(build_wheel(folder), folder / "venv", "stack")), right_team
     with pytest.MonkeyPatch.context() as patch, loop.serving(teacher) as port:
         patch.delenv("PYTHONPATH", raising=False)
         url = f"http://127.0.0.1:{port}/v1"
@@ -50,7 +50,8 @@ def test_a_cycle_a_promotion_a_served_request_and_a_rollback(rig):
     assert not list(rig.folder.rglob(".mera"))
     until(lambda: rig.mera("dashboard", "sql", "FROM slices WHERE served_by = 'student'"))
     assert rig.mera("dashboard", "-C", "../other", "sql", "FROM slices") == []
-    assert rig.prefect.get("/deployments/name/mera-rollback/other").status_code == 200
+    for flow in ("cycle", "judge", "rollback"):
+        assert rig.prefect.get(f"/deployments/name/mera-{flow}/other").status_code == 200
 
     with rig.stack.down("s3"):
         until(lambda: "not polling" in rig.gateway.get("/healthz").json()["problems"])
