@@ -156,6 +156,12 @@ def test_labels_on_the_disagreements_admit_a_state_that_the_teachers_errors_kept
     )
     assert mera_json("-C", folder, "labels", "import", saved)["labels"] == len(rows)
 
+    from mera.flows.labels import judge
+
+    mera_json("-C", folder, "labels", "withdraw", "--source", saved.name)
+    assert mera_json("-C", folder, "labels", "list") == []
+    assert ": admitted." in judge.fn(folder, 1, [str(saved)]).message
+
 
 def test_a_report_says_accuracy_where_every_call_has_a_label(noisy, tmp_path):
     folder, teams = copy(noisy, tmp_path), list(TEAMS.values())
