@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from mera.gate.decide import Ruling
     from mera.ingest.pipeline import Ingested
     from mera.release.controller import Outcome
+    from mera.release.live import Released
+    from mera.release.registry import Version as Registered
     from mera.report.schema import Report as Figures
     from mera.workload.folder import Workload as Opened
 
@@ -130,7 +132,8 @@ class Workload:
     @staticmethod
     def open(folder: AnyPath = ".") -> "Workload":
         """It reads no setting, so that a mistake in one can't stand in the way of a rollback."""
-        if not ((root := Path(folder).resolve()) / "mera.toml").is_file():
+        root = Path(folder).resolve()
+        if not any((root / name).exists() for name in ("mera.toml", ".mera")):
             raise InputError(f"{root} has no mera.toml. Make a workload there with Workload.create.")
         return Workload(root)
 
@@ -179,10 +182,10 @@ class Workload:
             from mera.release.live import LiveRecord
             from mera.release.versions import open_registry
 
-            aliases = LiveRecord.of(workload.store, _artifact(of)).read().aliases
+            aliases = LiveRecord.of(workload.store, _artifact(of)).read().named()
             found = open_registry(workload, of).versions() if workload.has_registry else []
         return [
-            Version(v.number, v.verdict, v.reason, v.created, tuple(a for a in aliases if aliases[a] == v.number))
+            Version(v.number, v.verdict, v.reason, v.created, tuple(a for a, one in aliases.items() if _is(one, v)))
             for v in sorted(found, key=lambda version: version.number)
         ]
 
@@ -208,7 +211,7 @@ class Workload:
 
     @_apart
     def rollback(
-        self, reason: str, *, to_teacher: bool = False, version: int | None = None, of: Artifact = "cascade"
+        self, reason: str, *, to_teacher: bool = False, version: int | str | None = None, of: Artifact = "cascade"
     ) -> Release:
         """End the canary, else return to the previous champion, else to the teacher. `to_teacher` stops everything."""
         from mera.release.controller import Releases, give_up_on_mlflow_soon
@@ -216,9 +219,12 @@ class Workload:
 
         if to_teacher and version is not None:
             raise InputError("A rollback to the teacher takes back every version, so it can't name one. Leave one out.")
+        if version is not None and not str(version).isdecimal():
+            raise InputError(f"version={version!r} is no number. Give one, or leave it out to take back what serves.")
         give_up_on_mlflow_soon()
+        number = None if version is None else int(version)
         releases = Releases(Opened.open_in_emergency(self.folder), artifact=_artifact(of))
-        outcome = releases.rollback(reason, to_teacher=to_teacher, version=version, catches_up=False)
+        outcome = releases.rollback(reason, to_teacher=to_teacher, version=number, catches_up=False)
         self._rolled_back(Release._of(outcome))
         return Release._of(releases.caught_up(outcome))
 
@@ -270,6 +276,11 @@ def _perform(folder: Path, method: str, arguments: tuple[Any, ...], options: Map
     finally:
         if workload.log:
             silence_exit(workload.log)
+
+
+def _is(released: "Released | None", version: "Registered") -> bool:
+    """In a model that was made anew, a number may be another state's."""
+    return released is not None and (released.version, released.content_hash) == (version.number, version.content_hash)
 
 
 def _artifact(name: Artifact) -> Artifact:

@@ -11,6 +11,7 @@ from mera.cli.session import Session, command
 from mera.cli.versions import next_steps, show_verdict
 from mera.core.artifacts import COMPANIONS
 from mera.core.errors import InputError
+from mera.core.terminal import working
 
 _DEMO_TRAFFIC = "synthetic-help-desk.jsonl"
 _DEMO_SETTINGS = """\
@@ -77,10 +78,12 @@ must = "0 < args.amount <= order.price * order.quantity - refunded"
 def cycle(session: Session, paths: tuple[str, ...], cycles: int | None, quick: bool) -> None:
     """Train, gate and register a candidate, after ingesting any PATH."""
     from mera.release.versions import open_registry
+    from mera.workload.folder import Workload
 
+    workload = Workload.open(session.folder)  # Now, since someone may be editing its settings when the cycle ends.
     done = session.cycle(*paths, quick=quick, cycles=cycles)
     version, report = done.version, done.figures
-    with session.workload() as workload:
+    with working(workload.log):
         steps = next_steps(session, workload, version, report)
         for artifact, part in zip(COMPANIONS, (report.programs, report.chain), strict=True):
             if part and part.verdict == "admitted" and (newest := open_registry(workload, artifact).latest()):

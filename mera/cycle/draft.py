@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from mera.core.curves import Curve
+from mera.core.curves import Curve, thinned
 from mera.core.errors import InputError, MeraError, brief
 from mera.core.slices import Slice
 from mera.core.stored import Record
@@ -150,4 +150,5 @@ def _fit(draft: Draft, name: str, folder: Path, executor: Executor) -> _Fitted:
     routed = draft.with_tier(spec.model_copy(update={"router": calibration.routing.router}), folder)
     if name == HOSTED and (reason := unjudgeable(plan, routed, calibration)):
         return _Fitted(reason=reason, notes=tuple(fitted.notes))
-    return _Fitted(spec=spec, calibration=calibration, notes=tuple(fitted.notes), curves=dict(fitted.curves))
+    curves = {key: thinned(curve) for key, curve in fitted.curves.items()}
+    return _Fitted(spec=spec, calibration=calibration, notes=tuple(fitted.notes), curves=curves)

@@ -11,6 +11,8 @@ NOTHING_LIVE: dict[Artifact, str] = {
     "programs": "No library is in service.",
     "solo": "No solo is in service.",
 }
+DELETED = "It was deleted in MLflow."
+"""The reason of a `deletion`, which tells it from a `withdrawal` in the history."""
 
 
 def promotion(live: Live, released: Released) -> Change:

@@ -19,7 +19,7 @@ from mera.release.history import IN_MLFLOW, whoever_runs_this
 from mera.release.live import Change, ConflictError, Live, LiveRecord, PendingRollback, Released
 from mera.release.mirror import Mirror, last_copied
 from mera.release.preflight import is_stale, require_allowed, require_fit
-from mera.release.restrictions import Publisher
+from mera.release.restrictions import Publisher, bar_unregistered
 from mera.release.salvage import salvage
 from mera.release.versions import fetch_version, model_name, open_registry
 from mera.release.webhook import deliver
@@ -106,13 +106,20 @@ class Releases:
         """By number or alias, or the newest. An alias is read from the live record, which MLflow may lag."""
         if self._artifact != "cascade":
             self._adopt()
-        aliases = self._record.read().aliases if name in Live().aliases else {}
-        if name in aliases and not aliases[name]:
+        if name is None or name not in Live().aliases:
+            return self._registry.version(name)
+        if not (released := self._record.read().named()[name]):
             step = (
                 f"`mera status` shows the newest, and `mera promote VERSION{option_for(self._artifact)}` releases one."
             )
             raise InputError(f"{model_name(self._workload, self._artifact)} has no {name}. {step}")
-        return self._registry.version(str(aliases[name]) if name in aliases else name)
+        found = self._registry.version(str(released.version))
+        if not self._registry.has(released):
+            raise InputError(
+                f"The {name} is no longer in MLflow, whose version {found.number} is another one. "
+                "`mera status` says what happened."
+            )
+        return found
 
     def hand_over(self, name: str) -> "tuple[Version, Path]":
         """A version and its folder, for a command that lets it act outside the gateway."""
@@ -301,9 +308,12 @@ class Releases:
             if waiting_for_adoption(self._workload):
                 self._adopt()
                 self.sync(may_replay=False)
+            if self._artifact == "cascade" and self._workload.has_registry:
+                bar_unregistered(self._registry, self._record.read())
             warnings.extend(
                 f"The registered model {model_name(self._workload, one._artifact)} was deleted or renamed in MLflow, "
-                "which now lacks the versions that are live. Serving and rollback go on. To have MLflow follow again, "
+                "or restored from an older backup, "
+                "so it lacks the versions that are live. Serving and rollback go on. To have MLflow follow again, "
                 "run `mera cycle` and promote its version."
                 for one in self._in_use()
                 if self._workload.has_registry and one._mirror().is_lost(one._record.read())
@@ -380,7 +390,7 @@ class Releases:
         for report_id, event in shadow_proof.admissions(self._record.store).items():
             self._registry.admit(event.version or 0, report_id, event.reason)
         for alias in mirror.deleted(before := self._record.read()):
-            self._record.update(partial(_deletion, alias, before), IN_MLFLOW, "It was deleted in MLflow.")
+            self._record.update(partial(_deletion, alias, before), IN_MLFLOW, changes.DELETED)
         for alias, number in mirror.requests(self._record.read()).items():
             live, reason = self._record.read(), f"The alias `{alias}` was {'moved' if number else 'removed'}."
             if alias not in mirror.requests(live):  # A rollback came while the other alias was being judged.

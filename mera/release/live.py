@@ -62,6 +62,11 @@ class Live(Document, frozen=True):
     event: Event | None = None
     """What made this revision. It is here so that a crash can't leave a change out of the log."""
 
+    def named(self) -> dict[str, Released | None]:
+        """What each alias stands for."""
+        canary = self.canary.released if self.canary else None
+        return {"canary": canary, "champion": self.champion, "previous": self.previous}
+
     @property
     def aliases(self) -> dict[str, int | None]:
         named = {"champion": self.champion, "canary": self.canary and self.canary.released, "previous": self.previous}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mera.core.stored import Document
-from mera.release.live import Live, LiveRecord, Released
+from mera.release.live import Live, LiveRecord
 from mera.storage.store import DamagedError, Store, damaged
 
 if TYPE_CHECKING:
@@ -57,12 +57,18 @@ class Mirror:
 
     def is_lost(self, live: Live) -> bool:
         """Whether the model that the live versions belong to is gone, so that MLflow says nothing of them."""
-        return not self._is_known and not all(map(self._registry.has, live.released))
+        return self._is_behind(live) if self._is_known else not all(map(self._registry.has, live.released))
+
+    def _is_behind(self, live: Live) -> bool:
+        """Restored from before a version that serves. Deleting a version would have left its run."""
+        serving = filter(None, map(live.named().get, ("champion", "canary")))
+        return any(not self._registry.has(one) and not self._registry.runs_of(one) for one in serving)
 
     def deleted(self, live: Live) -> list[str]:
         """The aliases whose versions a person has deleted. A model that is gone takes nothing out of service."""
-        named = {"canary": live.canary and live.canary.released, "champion": live.champion, "previous": live.previous}
-        gone = [alias for alias, one in named.items() if isinstance(one, Released) and not self._registry.has(one)]
+        if self._is_behind(live):
+            return []
+        gone = [alias for alias, one in live.named().items() if one and not self._registry.has(one)]
         # A new model takes over once it has the champion, and the old one's last version is then no more.
         return gone if self._is_known or (live.champion and gone == ["previous"]) else []
 
@@ -73,6 +79,8 @@ class Mirror:
         if self._is_another or (live.rollback and live.rollback.revision > self._written.revision):
             return {}
         if live.revision and not self._has_note:  # An alias that we left behind would pass for a request.
+            return {}
+        if self._is_behind(live):  # Its aliases are as old as it is.
             return {}
         ours = {alias: (live.aliases[alias], *self._written.aliases.get(alias, (None,))) for alias in self._found}
         asked = ("champion", "canary", "previous") if live.revision else ("champion", "canary")

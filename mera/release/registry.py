@@ -168,11 +168,14 @@ class Registry:
             yield Path(scratch)
 
     def attach(self, version: Version, name: str, text: str) -> None:
+        self.attach_to_run(version.run_id, name, text)
+
+    def attach_to_run(self, run_id: str, name: str, text: str) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             (path := Path(scratch, name)).parent.mkdir(exist_ok=True)
             path.write_text(text, encoding="utf-8")
-            self._repository(version.run_id).log_artifacts(scratch)
-        self._restrict(version.run_id)
+            self._repository(run_id).log_artifacts(scratch)
+        self._restrict(run_id)
 
     def _restrict(self, run_id: str) -> None:
         """MLflow gives a file the mode of its own draft, whatever the folder's default."""
@@ -273,6 +276,15 @@ class Registry:
         """In a model that was made anew, its number may be another state's."""
         found = self._get(released.version)
         return found is not None and (found.content_hash == released.content_hash or not released.is_known)
+
+    def runs_of(self, released: Released) -> list[str]:
+        """The ids of the runs that made its state. They outlive a deleted version or model."""
+        if not (found := self._client.get_experiment_by_name(self._name)):
+            return []
+        runs = self._client.search_runs(
+            [found.experiment_id], f"tags.content_hash = '{released.content_hash}'", ViewType.ALL
+        )
+        return [run.info.run_id for run in runs]
 
     def _has_run(self, condition: str) -> bool:
         """A run outlives its version."""

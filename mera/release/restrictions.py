@@ -54,3 +54,12 @@ class Publisher:
             )
             self._registry.attach(version, RESTRICTIONS_FILE, restrictions.encoded().decode())
         self._registry.tag_model(MARK, str(self._mark))
+
+
+def bar_unregistered(registry: "Registry", live: Live) -> None:
+    """A loaded model reads its run's restrictions, even after its version was deleted or its model renamed."""
+    for released in live.rolled_back:
+        if released.is_known and not registry.has(released):
+            for run_id in registry.runs_of(released):
+                barred = Restrictions(run_id=run_id, rolled_back=True)
+                registry.attach_to_run(run_id, RESTRICTIONS_FILE, barred.encoded().decode())

@@ -1,6 +1,7 @@
 """What a version's run in MLflow shows of its cycle: training curves, the splits, and a child for each attempt."""
 
 import json
+import re
 from collections.abc import Mapping
 
 from mlflow import MlflowClient
@@ -30,7 +31,9 @@ def _decoder_curves(facts: CycleFacts) -> dict[str, Curve]:
 
 
 def _metrics(run: RunInfo, curves: Mapping[str, Curve]) -> list[Metric]:
-    return [Metric(key, value, run.start_time, step) for key, curve in curves.items() for step, value in curve]
+    """A user's tier names its own curves, and MLflow refuses most punctuation."""
+    named = ((re.sub(r"[^\w. -]", "_", key), curve) for key, curve in curves.items())
+    return [Metric(key, value, run.start_time, step) for key, curve in named for step, value in curve]
 
 
 def _datasets(report: Report, lake: str) -> list[DatasetInput]:

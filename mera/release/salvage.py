@@ -66,7 +66,10 @@ def _change(live: Live, event: Event, released: Released, artifact: Artifact) ->
             tried = (rollback(to_teacher=True), rollback(version=event.version))
             return next((change for change in tried if change and change.text == event.text), None)
         case "withdraw":
-            alias = next((name for name in ("champion", "canary") if live.aliases[name] == event.version), None)
-            return changes.withdrawal(live, alias) if alias else None
+            roles = ("champion", "canary", "previous")
+            alias = next((name for name in roles if live.aliases[name] == event.version), None)
+            if event.reason == changes.DELETED:
+                return changes.deletion(live, alias) if alias else None
+            return changes.withdrawal(live, alias) if alias and alias != "previous" else None
         case "step" | "refuse":
             return Change(event.action, event.version, event.text, {})

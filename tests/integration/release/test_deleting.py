@@ -1,11 +1,16 @@
 """What someone deletes or moves in MLflow is noticed, and described as it is."""
 
+from pathlib import Path
+
 import pytest
 from mlflow import MlflowClient
 
+from mera.api import InProcess
 from mera.core.errors import InputError
 from mera.release.controller import Releases
 from mera.release.live import LiveRecord
+from mera.release.restrictions import RESTRICTIONS_FILE, Restrictions
+from mera.release.salvage import salvage
 from mera.release.versions import open_registry
 from tests.helpers import mera, mera_json
 from tests.integration.release.test_releasing import live
@@ -82,3 +87,41 @@ def test_a_deleted_model_stops_neither_serving_nor_a_rollback_and_a_new_one_take
     releases.promote("1", "A test", force=True)
     assert live(workload) == (1, None, None)
     assert "was deleted or renamed" not in alarms(workload)
+
+
+def test_an_older_backup_of_mlflow_withdraws_nothing_and_promotes_nothing(workload, client):
+    run_id = client.get_model_version("workload", "2").run_id
+    client.delete_model_version("workload", "2")
+    client.delete_tag(run_id, "content_hash")  # As if it had never been made.
+    client.set_registered_model_alias("workload", "champion", "1")
+    assert "restored from an older backup" in alarms(workload)
+    assert LiveRecord(workload.store).read().aliases == {"champion": 2, "canary": 3, "previous": 1}
+
+
+@pytest.mark.parametrize("number", ["1", "2"])
+def test_a_deletion_is_replayed_from_the_history(workload, client, number):
+    record = LiveRecord(workload.store)
+    before = (replica := workload.store.replica(record.path)).read_bytes()
+    client.delete_model_version("workload", number)
+    Releases(workload).sync()
+    replica.write_bytes(before)
+    rebuilt, is_sure = salvage(record, {})
+    assert (rebuilt.aliases, is_sure) == (record.read().aliases, True)
+
+
+def test_a_rollback_by_a_number_in_text_reaches_the_copies_of_a_renamed_model(workload, client):
+    run_id = client.get_model_version("workload", "2").run_id
+    client.rename_registered_model("workload", "other")
+    with pytest.raises(InputError, match="is no number"):
+        InProcess(workload.root).rollback("A drill", version="champion")
+    assert InProcess(workload.root).rollback("A drill", version="2").champion == 1
+    assert Restrictions.load(Path(client.download_artifacts(run_id, RESTRICTIONS_FILE))).rolled_back
+
+
+def test_a_new_models_version_is_not_taken_for_the_one_that_is_live(workload, client):
+    client.delete_registered_model("workload")
+    report = workload.report("r3")
+    open_registry(workload).register(workload.state_folder(report.content_hash), [], report, "r3", {})
+    assert [(one.number, one.aliases) for one in InProcess(workload.root).versions()] == [(1, ())]
+    with pytest.raises(InputError, match="is another one"):
+        Releases(workload).version("previous")
