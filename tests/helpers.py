@@ -254,6 +254,11 @@ def mera(*arguments, cwd=".", env=None):
     return subprocess.CompletedProcess(arguments, code, *out, *err)
 
 
+def stages_in(progress):
+    """A line that only fills a silence depends on the machine's speed."""
+    return {line.partition(":")[0] for line in progress.splitlines() if not line.endswith(" so far")}
+
+
 def mera_process(*arguments, **options):
     """For what only a process of its own can show."""
     command = [sys.executable, "-m", "mera", *map(str, arguments)]

@@ -40,7 +40,7 @@ class WorkloadSettings(Record, frozen=True):
 
 class ProgramSettings(ProgramLimits, frozen=True):
     inducer: Literal["off", "templates", "model"] = Field(
-        "off", description="What writes [programs](programs.md) in a cycle: `off`, `templates` or `model`."
+        "off", description="What writes [programs](../concepts/programs.md) in a cycle: `off`, `templates` or `model`."
     )
     min_tapes: int = Field(
         3, ge=2, description="For `templates`: the conversations that must show a sequence, a wording or a join."

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.e2e.conftest import SYSTEM, traffic
-from tests.helpers import mera, mera_json, write_log
+from tests.helpers import mera, mera_json, stages_in, write_log
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ def test_report_is_the_cycles_own_object(world):
 
 
 def test_progress_has_our_stages_and_no_library_noise(world):
-    stages = {line.partition(":")[0] for line in world.first.progress.splitlines()}
+    stages = stages_in(world.first.progress)
     assert stages - {"Replaying the skills arm", "Replaying the both arm"} == {
         "Reading traces",
         "Ingesting",

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tests.e2e.conftest import traffic, write_workload
-from tests.helpers import mera_json, write_log
+from tests.helpers import mera_json, stages_in, write_log
 
 pytestmark = pytest.mark.slow
 ENDLESS = {"MAX_MINUTES": "0.25", "EPOCHS": "1000", "CHECKPOINT_SECONDS": "1"}
@@ -79,7 +79,7 @@ def test_it_resumes_from_its_checkpoint_and_on_its_own_snapshot(runs):
 
 
 def test_progress_has_our_stages_and_no_library_noise(runs):
-    stages = {line.partition(":")[0] for line in runs.last.said.splitlines()}
+    stages = stages_in(runs.last.said)
     assert stages - {"Replaying the skills arm", "Replaying the both arm", "Reading traces"} == {
         "Starting Prefect",
         "Ingesting",
