@@ -85,8 +85,9 @@ def test_mlflow_loads_it(cycled):
 
 def test_forgetting_reaches_the_vectors_and_repair_leaves_the_cache_alone(cycled, tmp_path):
     folder = shutil.copytree(cycled.folder, tmp_path / "copy")
-    assert mera("-C", folder, "repair").returncode == 0
-    assert list(folder.rglob("vectors.sqlite"))
+    assert mera("-C", folder, "repair").stdout == "Nothing is damaged.\n"
+    assert mera_json("-C", folder, "backup", tmp_path / "backup")["files"]
+    assert (folder / ".mera/replays/vectors.sqlite").exists()
     mera_json("-C", folder, "forget", "7")
     assert not list(folder.rglob("vectors.sqlite*"))
 
