@@ -16,6 +16,7 @@ from mera.ingest.sources import MLFLOW, Source
 from mera.providers.sse import STARTS_STREAM
 
 IsHeader = Callable[[Sequence[str]], bool]
+_JSON_MEMBER = re.compile(r'[\s\[{]*"[^"]*"\s*:')
 _OTHER_FILES = {b"PK\x03\x04": "a zip or Excel file", b"BZh9": "bzip2", b"\xfd7zX": "xz", b"%PDF": "a PDF"}
 
 
@@ -58,7 +59,8 @@ def _by_kind(
         return read_events(source, stream)
     if source.suffix in (".yaml", ".yml") or re.match(r"(---\s+)?(http_)?interactions:", text):
         return read_cassette(source, stream)
-    has_header = any(is_header(re.split(r'[,;\t|"]+', line)) for line in text.splitlines()[:20])
+    lines = (line for line in text.splitlines()[:20] if not _JSON_MEMBER.match(line))
+    has_header = any(is_header(re.split(r'[,;\t|"]+', line)) for line in lines)
     if is_table or source.suffix in (".csv", ".tsv") or (has_header and not re.search(r"^\{", text, re.MULTILINE)):
         return read_csv(source, stream, is_header)
     return read_json(source, stream, skim)

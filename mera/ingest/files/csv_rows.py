@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import IO, Self
 
+from mera.core.values import counted
 from mera.ingest.files import entry as limits
 from mera.ingest.files.entry import MAX_BARREN_LINES, MAX_RECORD_LINES, MAX_RECORD_VALUES, Entry, UnreadableError
 from mera.ingest.sources import Source
@@ -41,7 +42,7 @@ def read_csv(source: Source, stream: IO[bytes], is_header: Callable[[Sequence[st
             continue
         blank, entry.raw, is_broken = 0, b"".join(lines.row), bool(entry.problem)
         if len(cells) <= names[-1][0] or any(map(str.strip, cells[len(header) :])):
-            entry.problem = entry.problem or f"{len(cells)} cells, where the header has {len(header)}"
+            entry.problem = entry.problem or f"{counted(len(cells), 'cell')}, where the header has {len(header)}"
             is_a_line = lines.row[0].count(separator.encode()) >= len(header) - 1
             if len(lines.row) > 1 and (is_broken or is_a_line):
                 yield from _after_a_stray_quote(source, lines, separator, len(header))

@@ -165,6 +165,13 @@ def test_media_is_kept_as_a_reference(tmp_path, part):
     assert "QUJD" not in text
 
 
+def test_pretty_printed_json_after_a_comment_is_not_taken_for_a_table(tmp_path):
+    log = [{"request": {"messages": [{"role": "user", "content": "Hi"}]}, "response": "Hello"}]
+    (path := tmp_path / "export.json").write_text(f"// Exported in May\n{json.dumps(log, indent=2)}")
+    comment, call = Reading(IngestSettings()).read(find_sources([str(path)]))
+    assert (comment.text.strip(), call.output["content"]) == ("// Exported in May", "Hello")
+
+
 def test_a_tools_own_model_call_is_not_taken_for_the_call_above_it(tmp_path):
     outer, wrapper, inner, tool, _ = p.flat_spans(p.genai_new)
     tool |= {"parent_id": outer["context"]["span_id"], "attributes": {"gen_ai.operation.name": "execute_tool"}}
