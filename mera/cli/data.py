@@ -1,5 +1,6 @@
 """Commands that set a workload up, and fill, read and empty its lake."""
 
+import shlex
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -30,7 +31,11 @@ def ingest(session: Session, paths: tuple[str, ...], format: str | None, columns
     """Add recorded calls to the workload, from files, folders, globs, s3:// or mlflow://EXPERIMENT."""
     mapped = {field: name for field, _, name in (column.partition("=") for column in columns)}
     result = session.ingest(*paths, format=format, columns=mapped)
-    session.show(asdict(result), result.summary, "inspect" if result.slices or result.duplicates else "")
+    if result.slices or result.duplicates or result.feedback:
+        session.show(asdict(result), result.text(session.command), "inspect")
+    else:
+        advice = "No call was stored. docs/reference/formats.md says what a log must hold."
+        session.show(asdict(result), f"{result.text(session.command)}\n{advice}", "ingest YOUR_TRACES")
 
 
 @command("-C my-agent inspect")
@@ -109,4 +114,12 @@ def forget(
         raise InputError("Name a conversation, a time range with --since and --until, or --quarantine.")
     with session.workload() as workload:
         result = forget_in(workload, selection, dry_run=dry_run)
-    session.show(asdict(result), forgetting_text(result), "cycle" if result.states and not dry_run else "")
+    if not (result.slices or result.quarantined or result.feedback):
+        then = "tape list"
+    elif dry_run:
+        times = [word for pair in (("--since", since), ("--until", until)) if pair[1] for word in map(str, pair)]
+        named = [f"--tape={name}" if name.startswith("-") else name for name in selection.tapes]
+        then = shlex.join(["forget", *named, *times, *["--quarantine"] * quarantine])
+    else:
+        then = "cycle" if result.states else "inspect"
+    session.show(asdict(result), forgetting_text(result), then)

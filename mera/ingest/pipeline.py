@@ -1,7 +1,7 @@
 """Read trace files into the lake: all of an ingest lands or none of it, and no call lands twice."""
 
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,6 +26,7 @@ from mera.privacy.redaction import PrivacySettings, Redactor
 from mera.signatures.tools import Frame
 
 _SHOWN = 5
+_LIST_QUARANTINE = 'sql "SELECT source, reason FROM quarantine"'
 
 
 @dataclass
@@ -45,15 +46,19 @@ class Ingested:
 
     @property
     def summary(self) -> str:
+        return self.text("mera {}".format)
+
+    def text(self, command: Callable[[str], str]) -> str:
+        """`command` spells a command to suggest, given what follows `mera`."""
         counts = f"{counted(self.slices, 'new call')} in {counted(self.tapes, 'conversation')}"
         counts += f", {counted(self.duplicates, 'duplicate')}"
         feedback = f", {counted(self.feedback, 'piece')} of feedback" if self.feedback else ""
         lines = [f"{counts}, {self.quarantined:,} quarantined{feedback}."]
         if not (self.slices or self.duplicates or self.quarantined or self.feedback):
             lines.append("The input holds no model call. For spans, check that your tracer records model calls.")
-        lines += [f"{problem}. Kept in quarantine." for problem in self.problems]
+        lines += [f"{problem}. Kept in quarantine." for problem in dict.fromkeys(self.problems)]
         if self.problems:
-            lines.append('To list them all: mera sql "SELECT source, reason FROM quarantine"')
+            lines.append(f"To list them all: {command(_LIST_QUARANTINE)}")
         lines += [f"Skipped {refusal}." for refusal in self.refused[:_SHOWN]]
         if len(self.refused) > _SHOWN:
             lines.append(f"Skipped {len(self.refused) - _SHOWN:,} more files; --json lists them.")

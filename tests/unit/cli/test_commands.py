@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shlex
 import subprocess
 import sys
 
@@ -27,6 +28,40 @@ def test_init_ingest_and_sql(tmp_path):
     query = "SELECT sum(cached_tokens + 1) AS n, max(timestamp) AS t FROM slices"
     assert mera_json("sql", query, cwd=tmp_path / "agent") == [{"n": 3, "t": "1970-01-01T00:00:02"}]
     assert "\\x1b[2J" in mera("sql", "SELECT content FROM steps", cwd=tmp_path / "agent").stdout
+
+
+def test_the_encoders_cache_is_not_taken_for_damage(folder):
+    mera_json("-C", folder, "ingest", write_log(folder / "log.jsonl", order_log(2)))
+    (exported := folder / ".mera/replays/encoder-1-2").mkdir(parents=True)
+    for path in (exported / "frozen.onnx", exported / "tokenizer.json", exported.parent / "vectors.sqlite"):
+        path.write_text("{}")
+    assert mera_json("-C", folder, "backup", folder / "backup")["files"]
+    (answers := exported.parent / "answers.json").write_text("{")
+    (repaired,) = mera_json("-C", folder, "repair")["repaired"]
+    assert repaired.startswith(str(answers))
+
+
+def test_ingest_and_forget_end_with_a_next_step_that_works_from_where_the_user_is(tmp_path):
+    def run(*arguments):
+        done = mera(*arguments, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    run("init", "agent")
+    bad = write_log(tmp_path / "bad.jsonl", [{"prompt": "", "answer": "billing"}])
+    *_, listing, _, step = run("-C", "agent", "ingest", bad)
+    assert "the prompt is missing" in run(*shlex.split(listing.removeprefix("To list them all: mera ")))[-1]
+    assert step == "Next: mera -C agent ingest YOUR_TRACES"
+
+    rows = [{"prompt": f"Hello {name}", "answer": "hi", "conversation_id": name} for name in ("chat 1", "-2", "3")]
+    assert run("-C", "agent", "ingest", write_log(tmp_path / "log.jsonl", rows))[-1] == "Next: mera -C agent inspect"
+    assert run("-C", "agent", "forget", "--until", "2001-01-01", "--dry-run")[-1] == "Next: mera -C agent tape list"
+    chosen = ("chat 1", "--tape", "-2", "--until", "2001-01-01 10:00", "--quarantine")
+    would, *_, step = run("-C", "agent", "forget", *chosen, "--dry-run")
+    did, *_, step = run(*shlex.split(step.removeprefix("Next: mera ")))
+    assert did == would.replace("Would remove", "Removed")
+    assert did.startswith("Removed 2 calls of 2 conversations, 1 quarantined record")
+    assert step == "Next: mera -C agent inspect"
 
 
 @pytest.mark.parametrize(
