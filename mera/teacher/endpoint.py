@@ -137,9 +137,10 @@ class Endpoint:
         status, wait = response.status, retry_after(response.headers)
         said = " ".join([f"HTTP {status}", *codes])
         if status == 401:
-            return _AttemptError(
-                f"refused the key ({said}). Check {self._settings.api_key_env or 'api_key_env'}", patience=1
-            )
+            variable = self._settings.api_key_env or "api_key_env"
+            if not os.environ.get(variable):
+                return _AttemptError(f"needs a key ({said}), and {variable} is not set", patience=1)
+            return _AttemptError(f"refused the key ({said}). Check {variable}", patience=1)
         if status == 402 or "insufficient_quota" in codes:
             return _AttemptError(f"says that the account has no credit ({said})", patience=1)
         if status < 500 and status not in (408, 429):

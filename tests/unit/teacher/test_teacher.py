@@ -206,6 +206,13 @@ def test_a_proxy_that_cannot_be_used_is_the_teachers_fault(teacher, connect, mon
         connect().ask(HELLO)
 
 
+def test_a_key_that_is_not_set_is_not_said_to_be_wrong(teacher, connect, monkeypatch):
+    teacher.script = in_turn(failure(401))
+    monkeypatch.delenv("OPENAI_API_KEY")
+    with pytest.raises(TeacherError, match="OPENAI_API_KEY is not set"):
+        connect().ask(HELLO)
+
+
 def test_keys_reach_no_cache_log_or_error(teacher, connect, tmp_path, caplog, monkeypatch):
     caplog.set_level(logging.DEBUG, "aiohttp.client")
     echo = "the-teachers-own-key url-password query-secret"
