@@ -63,7 +63,7 @@ def report_text(version: int, report: "Report") -> str:
     ]
     if report.break_even_calls is not None:
         days = report.analysis and report.analysis.break_even.days
-        when = counted(report.break_even_calls, "call") + (f", or {days:,.1f} days" if days else "")
+        when = counted(report.break_even_calls, "call") + (f", or {days:,.1f} days" if days and days >= 0.05 else "")
         lines.append(f"  {'Break-even':<16} learning is paid for after {when}")
     if curve := _curve_text(report):
         lines += ["", curve]
@@ -236,7 +236,7 @@ def _money_text(analysis: "Analysis") -> str:
     net = even.net_saving_per_1000_calls
     rows = {
         "1,000 solved tasks": f"{ours}, against the teacher's {theirs}",
-        "Learning": f"${even.compute_dollars:,.2f} of compute and ${even.teacher_dollars:,.2f} to the teacher",
+        "Learning": f"${even.compute_dollars:,.2f} of compute and ${even.teacher_dollars:,.2f} of calls to models",
         "Hosting": f"${even.hosting_dollars_per_day:,.2f} a day, beyond the price of the student's calls",
         "Net saving": "unknown: hosting is by the day, and the calls span less than one"
         if net is None

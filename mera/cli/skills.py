@@ -8,7 +8,7 @@ import click
 from mera.cli.experiences import COMMANDS
 from mera.cli.programs import library, library_changes, library_shown
 from mera.cli.session import Session, command
-from mera.core.values import Json
+from mera.core.values import Json, counted
 
 if TYPE_CHECKING:
     from mera.report.schema import Report
@@ -38,7 +38,9 @@ def show(session: Session, version: str | None) -> None:
     ]
     programs, listings = library_shown(found)
     text = "\n\n".join([f"Version {number}", *map(_skill_text, shown), *listings])
-    session.show({"version": number, "skills": shown} | programs, text)
+    has_experiences = any(skill.experiences for skill in book.skills.values())
+    step = f"skills list --version {number}" if has_experiences else f"report {number}"
+    session.show({"version": number, "skills": shown} | programs, text, step)
 
 
 @command("skills diff 1 2")
@@ -59,7 +61,8 @@ def diff(session: Session, old: str, new: str | None) -> None:
         lines = (f"{mark} {text}".replace("\n", f"\n{mark}   ") for mark, text in one.lines)
         texts.append("\n".join([f"{one.name}: {one.change}", *lines]))
     text = "\n\n".join(texts + listings) or f"Versions {old_number} and {new_number} have the same skills."
-    session.show({"old": old_number, "new": new_number, "skills": changed, "programs": programs}, text)
+    value = {"old": old_number, "new": new_number, "skills": changed, "programs": programs}
+    session.show(value, text, f"report {new_number}")
 
 
 skills = click.Group(
@@ -77,7 +80,7 @@ def _open(workload: "Workload", version: str | None) -> "tuple[int, SkillBook, R
 def _skill_text(shown: Json) -> str:
     lines = [f"{shown['signature']}:", textwrap.indent(shown["text"], "  ")]
     if shown["experiences"]:
-        lines += ["", f"  {len(shown['experiences']):,} experiences; `mera skills list` shows them."]
+        lines += ["", f"  It also has {counted(len(shown['experiences']), 'experience')}."]
     if shown["changes"]:
         lines += ["", "  Measured, as the fall in the loss of a held-out answer:"]
     for change in shown["changes"]:

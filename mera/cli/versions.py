@@ -203,7 +203,7 @@ def replay(
     if max_drop is not None and drop > max_drop + _ROUNDING:
         missed.append(f"Its quality is {drop:.2%} below the teacher's, over --max-drop {max_drop:g}.")
     value = scores.model_dump(mode="json") | {"skipped": len(rejected), "in_train": in_train}
-    session.show(value | {"drop": drop, "missed": missed}, "\n".join([text, *missed]))
+    session.show(value | {"drop": drop, "missed": missed}, "\n".join([text, *missed]), f"report {found.number}")
     if missed:
         raise click.exceptions.Exit(1)
 

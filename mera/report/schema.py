@@ -315,7 +315,8 @@ def notes_on(
         f"{data.other_api:,} calls came through an API that the gateway does not serve, so they save "
         "nothing here.": data.other_api,
         f"Token counts are estimated for {scores.estimated_usage_share:.0%} of calls.": scores.estimated_usage_share,
-        f"{data.seen_in_train:,} held-out calls repeat a training request, and were left out.": data.seen_in_train,
+        f"The figures leave out {counted(data.seen_in_train, 'held-out call')} whose request was also in "
+        "training.": data.seen_in_train,
         f"{data.superseded:,} held-out calls have a prompt that was since edited, and were left out.": data.superseded,
         f"Training took {data.inherited:,} calls from before an edit of their prompt, where the calls since agree "
         "with them.": data.inherited,
