@@ -1,6 +1,8 @@
 """Commands that bring true answers in, and say which calls are worth one."""
 
 import csv
+import shlex
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -20,7 +22,8 @@ if TYPE_CHECKING:
     from mera.workload.folder import Workload
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
-_LISTED, _REQUEST_CHARS = 20, 8000
+_LISTED, _FLAWS_LISTED, _REQUEST_CHARS = 20, 5, 8000
+_NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".tsv", ".parquet", ".gz", ".zst")
 
 
 @command("labels import labels-todo.csv")
@@ -42,11 +45,16 @@ def import_(session: Session, paths: tuple[str, ...]) -> None:
             step = "Ingest the calls first, or fill in the `answer` column."
             raise InputError("\n".join([*lines, f"No label was imported. {step}"]))
         unusable = _unusable(workload)
-        step = "judge" if not unusable and _could_be_judged_again(workload) else "cycle --quick"
-    lines += [f"{counted(n, 'label')} will not count, since {why}." for why, n in unusable.items()]
+        step = "judge" if _could_be_judged_again(workload) else "cycle --quick"  # Only a cycle spends a look.
+    for why, some in unusable.items():
+        lines.append(f"{counted(len(some), 'label')} will not count, since {why}:")
+        lines.append(textwrap.indent(table_text(some[:_FLAWS_LISTED]), "  "))
+        lines += [f"  and {len(some) - _FLAWS_LISTED:,} more"] * (len(some) > _FLAWS_LISTED)
     if unusable:
-        lines.append("Write each as the teacher would, or put the fields that it leaves out in verify.ignore_fields.")
-    session.show(asdict(found) | {"unusable": unusable}, "\n".join(lines), step)
+        lines.append("Write each as the teacher would, and import it again.")
+        lines.append("If they leave out fields on purpose, put those in verify.ignore_fields and run a new cycle.")
+    numbers = {why: len(some) for why, some in unusable.items()}
+    session.show(asdict(found) | {"unusable": numbers}, "\n".join(lines), step)
 
 
 def _could_be_judged_again(workload: "Workload") -> bool:
@@ -60,9 +68,18 @@ def _could_be_judged_again(workload: "Workload") -> bool:
     return False
 
 
-def _unusable(workload: "Workload") -> dict[str, int]:
-    data = workload.unpaid_verifiers().with_usable_labels(workload.dataset(workload.snapshot()))
-    return dict(data.unusable_labels)
+def _unusable(workload: "Workload") -> dict[str, list[Json]]:
+    """The labels that don't count, by the reason."""
+    from mera.ingest.labels import as_answer
+
+    calls = [one for some in workload.dataset(workload.snapshot()).splits.values() for one in some]
+    flaws = workload.unpaid_verifiers().label_flaws(calls)
+    rows: dict[str, list[Json]] = {}
+    for one in calls:
+        if one.label and one.id in flaws:
+            row = {"call_id": one.id, "answer": as_answer(one.label), "teacher": as_answer(one.output)}
+            rows.setdefault(flaws[one.id], []).append(row)
+    return rows
 
 
 def _rows(workload: "Workload") -> list[Json]:
@@ -77,11 +94,15 @@ def list_(session: Session) -> None:
     """Show the labels that stand."""
     with session.workload() as workload:
         rows = _rows(workload)
+        if not rows:
+            step = "labels todo" if workload.has_registry else "labels import FILE"
+        else:
+            step = "judge" if workload.has_registry and not workload.settings.episodes.environment else "cycle --quick"
     shown = [{key: row[key] for key in ("call_id", "split", "answer", "source")} for row in rows[:_LISTED]]
     splits = ", ".join(f"{n:,} in {split}" for split, n in Counter(row["split"] for row in rows).most_common())
     rest = " --json lists them all." * (len(rows) > _LISTED)
     text = f"{table_text(shown)}\n\n{counted(len(rows), 'label')}: {splits}.{rest}"
-    session.show(rows, text if rows else f"There are no labels. Next: {session.command('labels todo')}")
+    session.show(rows, text if rows else "There are no labels.", step)
 
 
 @command("labels export labels.csv")
@@ -106,7 +127,8 @@ def withdraw(session: Session, ids: tuple[str, ...], sources: tuple[str, ...]) -
         raise InputError("Name a call or a conversation by its id, or a file of labels with --source.")
     with session.workload() as workload:
         count = withdraw_labels(workload.lake, ids, sources)
-    text = f"Withdrew {counted(count, 'label')}. Verdicts stand. `mera judge VERSION` shows if one still holds."
+    check = session.command("judge VERSION")
+    text = f"Withdrew {counted(count, 'label')}. Verdicts stand. `{check}` shows if one still holds."
     session.show({"withdrawn": count}, text)
 
 
@@ -147,7 +169,7 @@ def todo(session: Session, file: Path, version: str | None, for_judge: bool) -> 
     text = (
         f"Wrote {counted(len(rows), 'call')} to {file}. The first {deciding:,} can change version {found.number}'s "
         "verdict, and the rest only its report.\nFill in `answer` from the top, as far as you like.\n"
-        f"Next: {session.command(f'labels import {file}')}"
+        f"Next: {session.command(f'labels import {shlex.quote(str(file))}')}"
     )
     value = {"path": str(file), "version": found.number, "calls": len(rows), "gate_calls": deciding}
     session.show(value, text if rows else f"Version {found.number} has no unlabelled call on which it disagrees.")
@@ -173,10 +195,12 @@ def _todo_for_judge(session: Session, file: Path) -> None:
         f"Wrote {counted(len(rows), 'answer')} to {file}. In `label`, put pass where `reply` is as good as `key`, and "
         f"fail where it is not.\nThen add this under [verify] in mera.toml: {setting}"
     )
-    session.show({"path": str(file), "calls": len(rows)}, text)
+    session.show({"path": str(file), "calls": len(rows)}, text, "cycle --quick")
 
 
 def _require_new(file: Path) -> None:
+    if file.suffix.lower() in _NOT_WRITTEN:
+        raise InputError(f"{file} names a kind of file that mera doesn't write. End the name in .csv or .jsonl.")
     if file.exists() and file.stat().st_size:
         raise InputError(f"{file} exists, and may hold answers that the lake lacks. Name another file, or delete it.")
 

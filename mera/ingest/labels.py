@@ -19,6 +19,8 @@ from mera.privacy.redaction import PrivacySettings, Redactor
 _SHOWN = 5
 _FORMULA = r"'*\s*[-=+@]"
 """A spreadsheet would run a cell that starts so. An apostrophe before it keeps it text."""
+_RESPELLED = re.compile(r"\d+\.0+|\d([.,]\d+)?[Ee]\+\d+")
+"""An id of digits, as pandas or a spreadsheet may save it."""
 
 
 @dataclass
@@ -67,7 +69,8 @@ def import_labels(lake: Lake, sources: Sequence[Source], privacy: PrivacySetting
                 labels[id] = label, entry.source.name
             else:
                 result.unmatched += 1
-                result.note(f"{entry.where}: no single call in the lake has that {name[0]}")
+                cause = ", which looks as if it was saved as a number" if _RESPELLED.fullmatch(name[1]) else ""
+                result.note(f"{entry.where}: no single call in the lake has that {name[0]}{cause}")
         new = {id: label for id, label in labels.items() if label[0] != standing[id]}
         result.labels, result.unchanged = len(new), len(labels) - len(new)
         if new:
@@ -95,6 +98,11 @@ def add_label(
 def _commit(lake: Lake, head: Snapshot, labels: dict[str, tuple[Reply | None, str]], redactor: Redactor) -> None:
     kinds = tuple(sorted({*head.manifest.redacted, *redactor.used}))
     lake.commit(with_labels(head, labels).noting(redacted=kinds))
+
+
+def cause_of(error: Exception) -> str:
+    """Without the advice that the reader of tables gives about a log's columns."""
+    return re.sub(r"no prompt and answer among the columns (.*); name them .*", r"its columns are \1", str(error))
 
 
 def _column(name: object) -> str:
@@ -127,13 +135,17 @@ def _rows(sources: Sequence[Source], result: ImportedLabels) -> Iterator[tuple[N
                     yield name, json.loads(text), Entry(source, entry.place)
         except UnreadableError as error:
             step = "A file of labels is JSONL or a table, with `answer`, and `call_id` or `tape_id`."
-            raise InputError(f"{source.name} can't be read: {error}. No label was imported. {step}") from error
+            raise InputError(
+                f"{source.name} can't be read: {cause_of(error)}. No label was imported. {step}"
+            ) from error
 
 
 def _reply_of(answer: Any, recorded: Reply) -> Reply:
     """A bare name with arguments is a tool call only where the teacher made one. Elsewhere it may be the JSON meant."""
     if isinstance(answer, str):
         answer = from_cell(answer.strip())
+    if (truth := _as_teachers_boolean(answer, recorded.content.strip())) is not None:
+        return Reply(truth)
     value = parse_container(answer) if isinstance(answer, str) else answer
     if isinstance(value, dict) and (value.get("tool_calls") or value.get("role") == "assistant"):
         if not value.get("tool_calls"):
@@ -142,6 +154,14 @@ def _reply_of(answer: Any, recorded: Reply) -> Reply:
     else:
         calls = _calls(value) if recorded.tool_calls else ()
     return Reply(tool_calls=calls) if calls else Reply(answer if isinstance(answer, str) else _spelled(answer))
+
+
+def _as_teachers_boolean(answer: Any, recorded: str) -> str | None:
+    """A spreadsheet turns true into TRUE as it is typed, so the case is taken from the teacher's answer."""
+    word = str(answer).lower()
+    if {word, recorded.lower()} <= {"true", "false"}:
+        return word.upper() if recorded.isupper() else word.title() if recorded.istitle() else word
+    return None
 
 
 def _spelled(value: Any) -> str:

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Literal
 
 import orjson
@@ -145,12 +146,18 @@ def withdraw(lake: Lake, ids: Sequence[str], sources: Sequence[str]) -> int:
             if name in ids:
                 found = [one for one in standing if one.call_id in named or one.tape_id in (name, named_tape(name))]
             else:
-                found = [one for one in standing if name in (one.source, one.source.rpartition("/")[2])]
+                files = {source for source in {one.source for one in standing} if _is_from(source, name)}
+                found = [one for one in standing if one.source in files]
             if not found:
                 raise InputError(f"{name!r} has no label, so none was withdrawn. `mera labels list` shows them.")
             gone.update(one.call_id for one in found)
         lake.commit(with_labels(head, dict.fromkeys(gone, (None, ""))))
     return len(gone)
+
+
+def _is_from(source: str, file: str) -> bool:
+    """By its name, or by its path however that is spelled."""
+    return file == source.rpartition("/")[2] or Path(file).resolve() == Path(source).resolve()
 
 
 def withdraw_one(lake: Lake, id: str, wait_seconds: float) -> bool:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from mera.core.chat import Reply, Request
-from mera.core.errors import InputError, MeraError, brief
+from mera.core.errors import InputError, MeraError
 from mera.core.values import Json, digest, parse_container
 from mera.providers.teacher import TeacherError
 from mera.verify.agreement import is_free_text
@@ -102,7 +102,7 @@ def _read_examples(path: Path) -> list[_Example]:
 def _read_table(path: Path) -> Iterator[tuple[int, _Line]]:
     from mera.ingest.files import read_entries  # These load the lake, which serving does without.
     from mera.ingest.files.entry import UnreadableError
-    from mera.ingest.labels import from_cell
+    from mera.ingest.labels import cause_of, from_cell
     from mera.ingest.sources import Source
 
     wanted = _Line.model_fields.keys()
@@ -112,8 +112,11 @@ def _read_table(path: Path) -> Iterator[tuple[int, _Line]]:
                 raise InputError(f"{entry.where}: {entry.problem}.")
             cells = {name: from_cell(text) for name, text in entry.value.items()}
             yield int(entry.place.split()[-1]), _Line.model_validate(cells | {"label": cells["label"].strip().lower()})
-    except (UnreadableError, ValidationError, KeyError) as error:
-        raise InputError(f"{path} can't be read: {brief(error)}. Its columns are {', '.join(wanted)}.") from error
+    except ValidationError as error:
+        rule = "`label` must be pass, fail or empty, and `request` text or a list of messages"
+        raise InputError(f"{entry.where} can't be read: {rule}.") from error
+    except (UnreadableError, KeyError) as error:
+        raise InputError(f"{path} can't be read: {cause_of(error)}. It needs {', '.join(wanted)}.") from error
 
 
 def _require_enough(path: Path, examples: list[_Example], settings: VerifySettings) -> None:

@@ -154,14 +154,15 @@ class Verifiers(Record, frozen=True):
 
     def vetted(self, slices: list[Slice]) -> list[Slice]:
         """Without the labels that can't be keys, going by these slices alone."""
-        return _without_labels(slices, self._unusable(slices))
+        return _without_labels(slices, self.label_flaws(slices))
 
     def with_usable_labels(self, data: "Dataset") -> "Dataset":
-        flaws = self._unusable([*chain(*data.splits.values())])
+        flaws = self.label_flaws([*chain(*data.splits.values())])
         splits = {name: _without_labels(slices, flaws) for name, slices in data.splits.items()}
         return replace(data, splits=splits, unusable_labels=Counter(flaws.values()))
 
-    def _unusable(self, slices: Sequence[Slice]) -> dict[str, str]:
+    def label_flaws(self, slices: Sequence[Slice]) -> dict[str, str]:
+        """Why each label that can't be a key can't, by its call's id."""
         return unusable_labels(slices, self.agreement, self.grade()) if any(one.label for one in slices) else {}
 
 

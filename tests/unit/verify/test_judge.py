@@ -171,3 +171,16 @@ def test_a_replay_asks_the_judge_capped_and_cached_and_scores_no_outage(pin, cli
 def test_verifiers_stored_before_there_were_these_open_unchanged():
     stored = Verifiers.model_validate({"built_in": 1, "checks": [], "grades": []})
     assert (stored, stored.slow, stored.notes()) == (Verifiers(built_in=1), False, ())
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("label,reply,key,request\npass,a,b,c\nmaybe,a,b,c\n", "line 3 can't be read: `label` must be pass, fail"),
+        ("mark,reply\npass,a\n", r"its columns are 'mark', 'reply'\. It needs request, reply, key, label"),
+    ],
+)
+def test_a_table_of_examples_that_cannot_be_read_says_where_and_why(pin, tmp_path, table, message):
+    (tmp_path / "marks.csv").write_text(table)
+    with pytest.raises(InputError, match=message):
+        pin(None, judge_examples="marks.csv")

@@ -16,7 +16,7 @@ from mera.lake.labels import labels_in, withdraw
 from mera.report.schema import score
 from mera.runtime.attempts import Attempt, CascadeResult
 from mera.verify.verifiers import Verifiers
-from tests.helpers import calls, order_log, record, request, write_log
+from tests.helpers import calls, mera, order_log, record, request, write_log
 from tests.unit.gate.priced import PRICING
 from tests.unit.privacy.test_redaction import everything_stored
 
@@ -88,6 +88,38 @@ def test_a_tool_call_may_be_written_in_any_usual_way(traces, answer):
     traces.add([order_log(1)[0] | {"session_id": "s"}])
     imported(traces, [{"tape_id": "s", "answer": answer}])
     assert standing(traces) == [as_answer(calls("find_order", order_id="B"))]
+
+
+@pytest.mark.parametrize(
+    ("teachers", "typed", "kept"),
+    [("true", "FALSE", "false"), ("True", False, "False"), ("FALSE", "true", "TRUE"), ("yes", "TRUE", "TRUE")],
+)
+def test_true_and_false_take_the_teachers_case(traces, teachers, typed, kept):
+    traces.add([record(request("Q"), teachers, session_id="s")])
+    imported(traces, [{"tape_id": "s", "answer": typed}])
+    assert standing(traces) == [kept]
+
+
+def test_a_table_that_names_no_call_is_told_why(traces):
+    traces.add([record(request("Q"), "a", session_id="1001")])
+    assert "saved as a number" in imported(traces, b"tape_id,answer\n1001.0,b\n", "labels.csv").problems[0]
+    with pytest.raises(InputError, match=r"read: its columns are 'id', 'label'\. No label"):
+        imported(traces, b"id,label\n1001,b\n", "labels.csv")
+
+
+def test_the_commands_show_the_labels_that_do_not_count_and_what_to_do_next(tmp_path):
+    def run(*arguments):
+        return mera(*arguments, cwd=tmp_path)
+
+    (tmp_path / "mera.toml").write_text("")
+    log = [record(request(f"Q{n}"), colour(n), session_id=f"s{n}") for n in range(40)]
+    run("ingest", write_log(tmp_path / "log.jsonl", log))
+    assert run("labels", "list").stdout.endswith("Next: mera labels import FILE\n")
+    (tmp_path / "mine.csv").write_text("tape_id,answer\ns0,Green\n")
+    assert "Green   red" in run("labels", "import", "mine.csv").stdout
+    assert run("labels", "list").stdout.endswith("Next: mera cycle --quick\n")
+    assert "End the name in .csv or .jsonl" in run("labels", "export", "all.xlsx").stderr
+    assert "Withdrew 1 label." in run("labels", "withdraw", "--source", "./mine.csv").stdout
 
 
 def test_withdrawal_spares_a_pinned_snapshot_and_forgetting_does_not(traces):
