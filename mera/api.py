@@ -263,6 +263,7 @@ class InProcess(Workload):
 
 
 def _perform(folder: Path, method: str, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+    os.environ.pop("FORCE_COLOR", None)  # Jupyter sets it, but can't redraw a bar and would keep every frame.
     turn_off_telemetry()
     size_thread_pools()
     collect_garbage_rarely()

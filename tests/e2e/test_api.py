@@ -71,6 +71,14 @@ def test_a_mistake_raises_the_public_error_with_its_fix(tmp_path):
         workload.cycle(quik=True)
 
 
+def test_progress_in_a_notebook_is_plain_lines(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # As Jupyter's kernel does.
+    monkeypatch.setenv("TERM", "xterm-color")
+    (tmp_path / "mera.toml").write_text("")
+    assert mera.Workload.open(tmp_path).ingest(write_log(tmp_path / "log.jsonl", traffic(range(3)))).slices == 3
+    assert "\x1b" not in capsys.readouterr().err
+
+
 def test_an_interrupt_stops_the_work_and_a_crash_is_an_error():
     before, began = signal.signal(signal.SIGALRM, signal.default_int_handler), time.monotonic()
     try:
