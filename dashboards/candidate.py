@@ -32,7 +32,7 @@ def run_pages(workload: Workload, registry: Registry, version: Version) -> dict[
     report = as_it_stands(workload, version.report_id)
     for chart, title, has_figures in (
         ("savings", "Saving against margin", bool(report.gate.decision.curve)),
-        ("frontier", "Quality against cost", bool(report.analysis)),
+        ("comparison", "Quality against cost", bool(report.analysis)),
     ):
         if has_figures:
             page = render("chart_file", workload, style=_style(), chart=chart, title=title, report=report)

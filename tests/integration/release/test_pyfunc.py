@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from importlib import metadata
 
 import mlflow
@@ -15,10 +16,13 @@ from mera.gate.cycles import CycleFacts
 from mera.release import pyfunc
 from mera.release.packaging import requirements_of
 from mera.release.versions import open_registry, open_version
+from mera.report.analysis import analyse
+from mera.report.break_even import Upkeep, break_even
 from mera.report.schema import SplitFacts
 from mera.runtime.state import save_state
 from mera.tiers.protocol import EXPERIENCES, TierSpec
 from tests.helpers import TOOLS, Traces, experienced, files_of, mera_json, point, request, scoped
+from tests.unit.report.test_analysis import PRICES, replayed
 
 pytestmark = pytest.mark.slow
 BODY = request("Where is A222?", tools=TOOLS).body
@@ -108,6 +112,16 @@ def test_the_signature_passes_every_field_on_to_the_state(workload, load, monkey
     assert model.metadata.get_input_schema().required_input_names() == ["messages"]
     (result,) = model.predict(model.input_example)
     assert [*result] == model.metadata.get_output_schema().input_names()
+
+
+def test_the_chart_of_quality_against_cost_names_the_policies_that_it_numbers(workload):
+    outcomes, report = {slice.id: outcome for slice, outcome in replayed(range(20))}, open_version(workload, "2")[2]
+    own = [*outcomes.values()]
+    analysis = analyse(outcomes, (), {"exact_cache": own}, {}, PRICES, break_even(own, PRICES, 0, 0, Upkeep()))
+    report.model_copy(update={"analysis": analysis, "signatures": {}}).save(workload.report_path("r9"))
+    registry = open_registry(workload)
+    pages = run_pages(workload, registry, replace(registry.version("2"), report_id="r9"))
+    assert '<span class="index">1</span>Exact cache' in pages["charts/quality-against-cost.html"]
 
 
 def test_a_version_gives_its_verdict_requirements_curves_and_splits(workload):
