@@ -1,5 +1,6 @@
 """Commands that show and change what is served."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -95,11 +96,15 @@ def status(session: Session) -> None:
     rows += [row for edit in standing.edits for row in _edit_rows(edit)]
     rows += [("WARNING", text) for text in caveats]
     value |= {"coverage": covered and asdict(covered), "savings": asdict(saved) | {"net": saved.net}}
-    session.show(value, "\n".join(f"{a:<9} {b}" for a, b in rows), "" if alarms else _next_step(live, latest, health))
+    session.show(value, "\n".join(f"{a:<9} {b}" for a, b in rows), _next_step(live, latest, health))
 
 
 def _next_step(live: "Live", latest: "Version | None", health: "Health") -> str:
-    """Nothing, where a gateway serves and no newer version waits. An alarm names its own step."""
+    """Nothing, where a gateway serves and no newer version waits. An urgent alarm names its own step."""
+    if health.status != "ok":
+        return ""
+    if health.standing and (canary := health.standing.judged.get("canary")) and canary[1].is_proven:
+        return f"promote {live.aliases['canary']}"
     if latest is None:
         return "inspect"
     if latest.number not in live.aliases.values() and not (live.champion and latest.verdict != "admitted"):
@@ -145,7 +150,16 @@ def _companion(
 def promote(session: Session, version: str, force: bool, reason: str, artifact: Artifact) -> None:
     """Make an admitted version the champion, at once."""
     release = session.promote(version, reason=reason, force=force, of=artifact)
-    _show(session, release, "serve" if artifact == "cascade" and not release.previous else "status")
+    _show(session, release, "serve" if artifact == "cascade" and _lacks_a_gateway(session) else "status")
+
+
+def _lacks_a_gateway(session: Session) -> bool:
+    from mera.release.heartbeats import heartbeats
+    from mera.workload.folder import Workload
+
+    with suppress(MeraError, OSError):  # The release has been made, and `mera status` gives the cause.
+        return not any(beat.is_running for beat in heartbeats(Workload.open(session.folder).store))
+    return False
 
 
 @command("canary start 2")
@@ -159,7 +173,8 @@ def start(session: Session, version: str, force: bool, reason: str, artifact: Ar
 
     with session.workload() as workload:
         outcome = Releases(workload, artifact=artifact).start_canary(version, reason, force=force)
-    _show(session, Release._of(outcome), "status", canary_share=outcome.live.canary and outcome.live.canary.share)
+    then = "serve" if _lacks_a_gateway(session) else "status"
+    _show(session, Release._of(outcome), then, canary_share=outcome.live.canary and outcome.live.canary.share)
 
 
 @command("canary check")
@@ -211,7 +226,8 @@ def history(session: Session, artifact: Artifact) -> None:
     if lost := gaps(changes, changes[-1].revision if changes else 0):
         click.echo(f"history.jsonl was damaged, and lacks {len(lost):,} of the changes.", err=True)
     lines = [f"{e.time:%Y-%m-%d %H:%M:%S} UTC  {e.text}\n    {e.who}: {' '.join(e.reason.split())}" for e in events]
-    session.show([event.model_dump(mode="json") for event in events], "\n".join(lines) or "Nothing has been released.")
+    text = "\n".join(lines) or "Nothing has been released."
+    session.show([event.model_dump(mode="json") for event in events], text, "status")
 
 
 def _show(session: Session, release: Release, then: str = "", **more: object) -> None:

@@ -17,7 +17,7 @@ from mera.cli.chain import chain_text
 from mera.cli.programs import programs_text
 from mera.cli.reports import analysis_text, evidence_text, report_text, scores_text
 from mera.cli.session import Session, command, of_option
-from mera.core.artifacts import Artifact
+from mera.core.artifacts import Artifact, option_for
 from mera.core.errors import InputError, MeraError, brief
 from mera.core.stored import atomic
 from mera.core.values import Json
@@ -77,7 +77,18 @@ def _companion_report(session: Session, artifact: Artifact, version: str | None)
     else:
         assert stored.chain
         value, text = stored.chain.model_dump(mode="json"), chain_text(stored.chain)
-    session.show({"version": found.number} | value, f"Version {found.number}\n{text}")
+    is_waiting = found.verdict == "admitted" and not _was_released(workload, artifact, found.number)
+    then = f"promote {found.number}{option_for(artifact)}" if is_waiting else "status"
+    session.show({"version": found.number} | value, f"Version {found.number}\n{text}", then)
+
+
+def _was_released(workload: "Workload", artifact: Artifact, version: int) -> bool:
+    from mera.release.live import LiveRecord
+
+    with suppress(MeraError, OSError):  # A damaged record must not hide a report.
+        live = LiveRecord.of(workload.store, artifact).read()
+        return version in (*live.aliases.values(), *live.former_champions, *(one.version for one in live.rolled_back))
+    return False
 
 
 def _write_page(session: Session, version: int, page: str, path: Path) -> None:
@@ -129,14 +140,11 @@ def next_steps(
     session: Session, workload: "Workload", version: int, report: "Report", otherwise: str = ""
 ) -> list[str]:
     from mera.gate.decide import points_text
-    from mera.release.live import LiveRecord
     from mera.release.shadow_proof import may_be_proven
 
     steps = {"": f"promote {version}"} if report.verdict == "admitted" else {}
-    with suppress(MeraError, OSError):  # A damaged record must not hide a report.
-        live = LiveRecord(workload.store).read()
-        if version in (*live.aliases.values(), *live.former_champions, *(one.version for one in live.rolled_back)):
-            steps = {"": "status"}
+    if _was_released(workload, "cascade", version):
+        steps = {"": "status"}
     if not (steps or workload.settings.episodes.environment) and (curve := report.gate.decision.curve):
         if may_be_proven(report) and (report.more_conversations or 0) <= _MOST_AWAITED:
             steps["to prove it in shadow, on live traffic"] = f"canary start {version}"

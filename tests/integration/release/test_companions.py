@@ -96,6 +96,12 @@ def test_each_has_its_own_verdict_promotion_history_and_rollback(workload, tmp_p
     assert ("was rolled back" in refusal(workload, *handing_over(artifact, file, 2)), file.exists()) == (True, False)
 
 
+def test_a_report_suggests_a_promotion_only_for_an_admitted_version_that_waits(workload):
+    promote(workload, "solo")
+    steps = [mera("report", n, "--of", "solo", cwd=workload.root).stdout.splitlines()[-1] for n in (1, 2, 3)]
+    assert steps == ["Next: mera status", "Next: mera promote 2 --of solo", "Next: mera status"]
+
+
 def test_an_alias_in_mlflow_is_a_request_and_the_webhook_hears_of_it(workload, teacher, monkeypatch):
     monkeypatch.setenv("MERA_RELEASE__WEBHOOK_URL", teacher.url)
     registry, releases = open_registry(workload, "solo"), Releases(Workload.open(workload.root))

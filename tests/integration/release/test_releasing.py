@@ -3,6 +3,7 @@ import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import UTC, datetime
 from unittest.mock import AsyncMock
 
 import pytest
@@ -15,12 +16,13 @@ from mera.gateway.metrics import Metrics
 from mera.gateway.students import Students
 from mera.release import controller as releasing
 from mera.release.controller import Releases
+from mera.release.heartbeats import Heartbeat
 from mera.release.live import ConflictError, LiveRecord
 from mera.release.registry import Registry
 from mera.release.versions import open_registry, open_version
 from mera.tiers.experiences.store import Shared
 from mera.workload.settings import ReleaseSettings
-from tests.helpers import ROOT, mera, mera_json, mined
+from tests.helpers import ROOT, mera, mera_json, mined, order_log, write_log
 
 pytestmark = pytest.mark.slow
 
@@ -261,6 +263,23 @@ def test_a_rollback_is_said_before_mlflow_is_told(workload, monkeypatch):
     said = mera("-C", workload.root, "rollback", "--reason", "It did harm").stdout.splitlines()
     assert said[:3] == ["Rolled back version 1. The teacher answers everything.", "MLflow's turn", "MLflow is down."]
     assert said[3:] == [f"Next: mera -C {workload.root} status"]
+
+
+def test_status_history_and_replay_end_with_a_next_step(workload, tmp_path):
+    def last_line(*arguments):
+        return mera(*arguments, cwd=workload.root).stdout.splitlines()[-1]
+
+    MlflowClient(workload.mlflow_uri, workload.mlflow_uri).delete_model_version("workload", "4")
+    assert mera_json("status", cwd=workload.root)["alarms"][0]["kind"] == "decision"
+    assert last_line("status") == "Next: mera report 3"
+    assert last_line("history") == "Next: mera status"
+    assert last_line("replay", 2, write_log(tmp_path / "new.jsonl", order_log(3))).endswith(": mera report 2")
+
+
+def test_a_release_suggests_a_gateway_only_while_none_is_running(workload):
+    assert mera("canary", "start", 1, cwd=workload.root).stdout.endswith("Next: mera serve\n")
+    Heartbeat(host="a", url="http://gateway", written=datetime.now(UTC)).save(workload.store.root / "gateways/a.json")
+    assert mera("promote", 1, cwd=workload.root).stdout.endswith("Next: mera status\n")
 
 
 def test_status_gives_each_warning_once(workload, monkeypatch):
