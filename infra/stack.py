@@ -115,6 +115,7 @@ class Stack:
                     self._say(f"{name} is ready.")
                 elif self.processes[name].poll() or time.monotonic() > deadline:
                     raise self._failure(name)
+            self._restart(ready)  # Or those that need it would wait out the deadline, and take the blame.
             time.sleep(_POLL_SECONDS)
 
     def _start(self, service: Service) -> None:
@@ -135,11 +136,16 @@ class Stack:
     def _restart_the_ended(self) -> None:
         while not self._stopping.wait(_POLL_SECONDS):
             with self._changing:
-                for name, process in list(self.processes.items()) if not self._stopping.is_set() else ():
-                    if self.services[name].health and name not in self._held and process.poll() is not None:
-                        self._say(f"{name} ended with code {process.returncode}. Starting it again.")
-                        _kill(process)
-                        self._start(self.services[name])
+                if not self._stopping.is_set():
+                    self._restart(self.processes.keys() - self._held)
+
+    def _restart(self, names: set[str]) -> None:
+        """Those of them that have ended, and should not have."""
+        for name in sorted(names):
+            if self.services[name].health and (process := self.processes[name]).poll() is not None:
+                self._say(f"{name} ended with code {process.returncode}. Starting it again.")
+                _kill(process)
+                self._start(self.services[name])
 
     def _all_needs(self, name: str) -> set[str]:
         return {one for need in self.services[name].needs for one in (need, *self._all_needs(need))}
