@@ -13,6 +13,7 @@ from infra.preparing import PUBLIC_PORTS, on_this_machine, prepare
 from infra.stack import Stack
 from mera.core.errors import MeraError
 from mera.storage.store import Store
+from mera.workload.folder import SETTINGS_FILE
 
 _ENV, _WORKLOADS, _FOLDER = ROOT / ".env", ROOT / "workloads", ROOT / ".stack"
 
@@ -25,8 +26,12 @@ def infra() -> None:
 @infra.command("prepare")
 def prepare_() -> None:
     """Write new secrets to .env, and a first workload. Nothing is replaced."""
-    prepare(_ENV, _WORKLOADS)
-    click.echo(f"The secrets are in {_ENV}, and the workloads in {_WORKLOADS}.\nNext: docker compose up --wait")
+    settings = _WORKLOADS / prepare(_ENV, _WORKLOADS).get("STACK_WORKLOAD", "main") / SETTINGS_FILE
+    click.echo(
+        f"The secrets are in {_ENV}, and the workloads in {_WORKLOADS}.\n"
+        f"Set teacher.base_url in {settings}, and add that provider's key to .env as OPENAI_API_KEY.\n"
+        "Next: `docker compose up --wait`, or `make stack` for plain processes"
+    )
 
 
 @infra.command()
@@ -39,6 +44,7 @@ def up() -> None:
         for name in PUBLIC_PORTS:
             click.echo(f"{name.split('_')[1].lower():<12}http://127.0.0.1:{ports[name]}")
         click.echo(f"Keys and passwords are in {_ENV}, and logs in {_FOLDER / 'logs'}. Ctrl-C stops it.")
+        click.echo(f"Next, in another terminal: {sys.executable} -m infra exec prefect-worker mera doctor")
         signal.pause()
 
 

@@ -1,5 +1,6 @@
 """Commands for a team's trajectories, and for the one model that is distilled from them."""
 
+import shlex
 import textwrap
 from collections import Counter
 from pathlib import Path
@@ -47,7 +48,8 @@ def export(session: Session, file: Path, tapes: tuple[str, ...], environment: st
     with atomic(file) as temporary:
         temporary.write_text("".join(lines), encoding="utf-8")
     value = {"path": str(file), "trajectories": len(lines), "left_out": left_out}
-    session.show(value, f"Wrote {len(lines):,} trajectories to {file}.{reasons}")
+    then = f"Next, to train another workload on them: mera -C OTHER_WORKLOAD ingest {shlex.quote(str(file))}"
+    session.show(value, f"Wrote {len(lines):,} trajectories to {file}.{reasons}\n{then}")
 
 
 @command("chain run champion --episodes 5")
@@ -62,6 +64,7 @@ def run(session: Session, version: str, episodes: int, seed: int, environment: s
     from mera.cli.playing import scenario_for
     from mera.ingest.trajectory_tags import write_steps
     from mera.release.controller import Releases
+    from mera.release.live import LiveRecord
 
     with session.workload() as workload:
         _, scenario = scenario_for(workload, environment)
@@ -78,6 +81,7 @@ def run(session: Session, version: str, episodes: int, seed: int, environment: s
             )
         seeds = range(seed, seed + episodes)
         solos = play_solo(files, workload.loader(), scenario, report.max_calls, seeds, "Playing the solo's episodes")
+        champion = LiveRecord.of(workload.store, "solo").read().champion
     rows = [
         {
             "seed": solo.seed,
@@ -94,7 +98,9 @@ def run(session: Session, version: str, episodes: int, seed: int, environment: s
     for solo in solos:
         outcome = "succeeded" if solo.success else f"failed ({solo.stopped})" if solo.stopped else "failed"
         lines += [f"Seed {solo.seed} {outcome}: {solo.task}", *(f"  {write_steps([step])}" for step in solo.steps)]
-    session.show(rows, "\n".join([*lines, f"{sum(s.success for s in solos):,} of {episodes:,} episodes succeeded."]))
+    lines.append(f"{sum(s.success for s in solos):,} of {episodes:,} episodes succeeded.")
+    is_promoted = champion is not None and champion.content_hash == named.content_hash
+    session.show(rows, "\n".join(lines), "" if is_promoted else f"promote {named.number} --of solo")
 
 
 chain = click.Group("chain", [export, run], help="Export a team's trajectories, and run the model distilled from them.")

@@ -1,5 +1,6 @@
 """Commands that list, disable and share experiences."""
 
+import shlex
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import click
 from mera.cli.session import Session, command
 from mera.cli.text import WIDTH
 from mera.core.errors import InputError, MeraError, brief
-from mera.core.values import Json
+from mera.core.values import Json, counted
 
 if TYPE_CHECKING:
     from mera.skills.experiences import Experience
@@ -68,7 +69,11 @@ def export(session: Session, file: Path, version: str | None) -> None:
         shared.save(file)
     except OSError as error:
         raise MeraError(f"{file} can't be written: {brief(error)}.") from error
-    text = f"Wrote {shared.count:,} experiences to {file}. Their wording quotes your traffic: read it before sharing."
+    text = (
+        f"Wrote {counted(shared.count, 'experience')} to {file}. "
+        "Their wording quotes your traffic: read it before sharing.\n"
+        f"Next: mera -C OTHER_WORKLOAD skills import {shlex.quote(str(file))}"
+    )
     session.show({"version": number, "experiences": shared.count}, text)
 
 
@@ -81,7 +86,7 @@ def import_(session: Session, file: str) -> None:
     shared = Shared.read(Path(session.locate([file])[0]))
     with session.workload() as workload, workload.lock("experiences"):
         workload.imported.add(shared)
-    text = f"Imported {shared.count:,} experiences. Those that your conversations bear out go to the gate."
+    text = f"Imported {counted(shared.count, 'experience')}. Those that your conversations bear out go to the gate."
     session.show({"experiences": shared.count}, text, "cycle")
 
 
@@ -119,8 +124,15 @@ def _list(session: Session, version: str | None, words: Sequence[str]) -> None:
     ]
     rows = [row for row in rows if all(word.casefold() in _searched(row) for word in words)]
     more = [f"{len(rows) - _SHOWN:,} more are left out; search, or use --json."] * (len(rows) > _SHOWN)
-    heading = f"Version {number} has {len(rows):,} {'matching ' if words else ''}experiences."
-    session.show({"version": number, "experiences": rows}, "\n\n".join([heading, *map(_text, rows[:_SHOWN]), *more]))
+    heading = f"Version {number} has {counted(len(rows), 'matching experience' if words else 'experience')}."
+    if rows:
+        advice = f"To stop using one, run `{session.command('skills disable ID')}`."
+    elif any(found.values()):
+        advice = f"To see them all, run `{session.command(f'skills list --version {number}')}`."
+    else:
+        advice = "A cycle mines them from steps that many conversations repeat. See docs/concepts/experiences.md."
+    text = "\n\n".join([heading, *map(_text, rows[:_SHOWN]), *more, advice])
+    session.show({"version": number, "experiences": rows}, text)
 
 
 def _searched(row: Json) -> str:

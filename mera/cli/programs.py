@@ -1,5 +1,6 @@
 """A version's programs, as commands show them and hand them over."""
 
+import shlex
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,7 +35,8 @@ def library(session: Session, file: Path, version: str) -> None:
     if added := [f'"{rule.name}"' for rule in bound.rules if rule not in found.rules]:
         note = f"The file also has safety rules that are newer than the gate's verdict: {', '.join(added)}."
         text += f"\n{textwrap.fill(note, WIDTH)}"
-    session.show({"version": named.number, "library": bound.version, "path": str(file), "note": note}, text)
+    value = {"version": named.number, "library": bound.version, "path": str(file), "note": note}
+    session.show(value, text, shlex.join(["tape", "record", "--library", str(file)]))
 
 
 def library_shown(found: "Library | None") -> tuple[Json, list[str]]:

@@ -55,7 +55,12 @@ def listing(session: Session, files: tuple[str, ...], failed: bool, limit: int) 
         with session.workload() as workload:
             rows = list_tapes(workload.snapshot("if needed"), limit, marked_bad="success" if failed else None)
     shown = [{key: "" if value is None else value for key, value in row.items() if key in _LISTED} for row in rows]
-    session.show(rows, table_text(shown) if rows else "No conversations.")
+    if rows:
+        session.show(rows, table_text(shown), shlex.join(["tape", "show", rows[0]["tape"]]))
+    elif failed:
+        session.show(rows, "No conversation is known to have failed.", shlex.join(["tape", "list", *files]))
+    else:
+        session.show(rows, "The lake has no conversations.", "ingest YOUR_TRACES")
 
 
 @command("tape show good.json")
@@ -106,9 +111,9 @@ def replay(session: Session, names: tuple[str, ...], environment: str | None, li
             except episodes.ReplayError as error:
                 rows.append({"tape": name, "same": False, "difference": asdict(error.difference)})
                 lines.append(f"{name}: {error.difference}")
-    session.show(
-        rows, "\n".join([*lines, f"{len(rows) - len(lines):,} of {len(rows):,} conversations replayed the same."])
-    )
+    summary = f"{len(rows) - len(lines):,} of {len(rows):,} conversations replayed the same."
+    then = next((shlex.join(["tape", "show", str(row["tape"])]) for row in rows if not row["same"]), "")
+    session.show(rows, "\n".join([*lines, summary]), then)
     if lines:
         raise click.exceptions.Exit(1)
 
@@ -149,7 +154,8 @@ def fork(
             )
     path = out or session.folder / "tapes" / f"{forked.id}.json"
     forked.save(path)
-    session.show({"path": str(path)} | _whole(forked), f"{_tape_text(forked)}\nWrote {path}.")
+    then = shlex.join(["tape", "diff", name, str(path)])
+    session.show({"path": str(path)} | _whole(forked), f"{_tape_text(forked)}\nWrote {path}.", then)
 
 
 @command("tape record --environment help-desk --episodes 20")

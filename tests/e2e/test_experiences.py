@@ -48,6 +48,8 @@ def test_experiences_are_searched_disabled_and_shared(desk, tmp_path):
     (found,) = skills("search", "TOO LATE", "escalate(")["experiences"]
     assert (found["level"], found["success_rate"], len(found["tapes"])) == ("low", 1, 5)
     assert found["support"] > 10
+    assert "skills disable ID`" in mera("-C", desk[0], "skills", "list").stdout
+    assert "skills list --version 1`" in mera("-C", desk[0], "skills", "search", "zebra").stdout
 
     assert skills("disable", found["id"][:8]) == {"disabled": [found["id"]]}
     assert skills("export", file := tmp_path / "shared.json")["experiences"] == len(listed) - 1

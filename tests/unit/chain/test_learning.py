@@ -174,6 +174,7 @@ def test_a_cycle_admits_a_solo_and_only_what_was_judged_can_be_run(tiny, tmp_pat
     shutil.rmtree(tmp_path / ".mera/releases/solo/versions")  # So that it comes from the registry.
     code, text = command("chain", "run", "1", "--seed", "500")
     assert (code, "Seed 500 succeeded" in text, '<tool>switch {"on":true}</tool>' in text) == (0, True, True), text
+    assert "promote 1 --of solo" in text
     code, text = command("chain", "run", "1", "--environment", "edited:scenario")
     assert (code, "judged with other instructions or tools" in text) == (2, True)
 
@@ -187,7 +188,8 @@ def test_a_cycle_admits_a_solo_and_only_what_was_judged_can_be_run(tiny, tmp_pat
 
     judged = (tmp_path / "mera.toml").read_text()
     (tmp_path / "mera.toml").write_text(judged + "max_calls = 1\n")
-    assert "Seed 500 succeeded" in command("chain", "run", "1", "--seed", "500")[1]
+    text = command("chain", "run", "1", "--seed", "500")[1]
+    assert ("Seed 500 succeeded" in text, "Next:" in text) == (True, False)
     rule = "[[safety.rules]]\nname = 'dark'\ntool = 'switch'\nmust = 'args.on == false'\n"
     (tmp_path / "mera.toml").write_text(judged + rule)
     assert 'safety rule "dark" is broken' in command("chain", "run", "1", "--seed", "500")[1]

@@ -1,4 +1,5 @@
 import json
+import shlex
 from types import SimpleNamespace
 
 import pytest
@@ -42,11 +43,26 @@ def test_record_list_fork_and_diff(mera):
     assert [row["same"] for row in mera("tape", "replay", "tapes")] == [True, True]
 
 
+def test_a_listing_and_a_fork_each_end_with_a_command_that_works(mera):
+    def then(*arguments):
+        return shlex.split(mera(*arguments, text=True).splitlines()[-1].removeprefix("Next: mera "))
+
+    assert then("tape", "list") == ["ingest", "YOUR_TRACES"]
+    mera(*then("tape", "record", "--environment", "help-desk", "--out", "my tapes"))
+    for files in ((), ("my tapes",)):
+        assert "No conversation is known to have failed" in mera("tape", "list", "--failed", *files, text=True)
+        show = then(*then("tape", "list", "--failed", *files))
+        assert mera(*show)["success"]
+        assert mera(*then("tape", "fork", show[-1], "--at", 1, "--tool", "escalate"))["first_difference"] == 1
+
+
 def test_replay_fails_and_names_the_step(mera, tmp_path):
     path = tmp_path / mera("tape", "record", "--environment", "help-desk")[0]["tape"]
     path.write_text(path.read_text().replace("online shop", "online store"))
     assert mera("tape", "replay", path, code=1)[0]["difference"]["step"] == 1
-    assert "Step 1 differs in its prompt's message 0" in mera("tape", "replay", path, code=1, text=True)
+    text = mera("tape", "replay", path, code=1, text=True)
+    assert "Step 1 differs in its prompt's message 0" in text
+    assert text.endswith(f"Next: mera tape show {path}\n")
 
 
 def test_the_lakes_tapes_are_shown_replayed_and_forked(mera, tmp_path):
