@@ -9,7 +9,7 @@ import click
 
 from mera.cli.session import Session, command
 from mera.cli.text import WIDTH
-from mera.core.values import Json
+from mera.core.values import Json, counted
 
 if TYPE_CHECKING:
     from mera.episodes.library import Library
@@ -66,6 +66,7 @@ def programs_text(evidence: "ProgramEvidence") -> str:
             f"calls each. The teacher's: {fresh.teacher_success:.1%} in {fresh.teacher_calls_per_episode:.1f}."
         )
     if (needed := evidence.break_even_episodes) is not None:
-        lines.append(f"  The inducer cost ${evidence.inducer_dollars:,.2f}, which {needed:,} episodes pay for.")
+        repaid = counted(needed, "episode")
+        lines.append(f"  The inducer cost ${evidence.inducer_dollars:,.2f}, which is paid for after {repaid}.")
     notes = (textwrap.fill(note, WIDTH, initial_indent="  - ", subsequent_indent="    ") for note in evidence.notes)
     return "\n".join([*lines, *notes])

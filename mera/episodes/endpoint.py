@@ -48,8 +48,8 @@ class Endpoint:
         except CallError as error:
             raise MeraError(f"{url} gave no answer: it {error}. Check that the server is running.") from error
         if response.status >= 300:
-            said = f"HTTP {response.status}: {response.excerpt}"
-            raise MeraError(f"{url} answered {said}. Check the model's name and the key.")
+            advice = " Check the model's name and the key." if response.status in (401, 403, 404) else ""
+            raise MeraError(f"{url} answered HTTP {response.status}: {response.excerpt}.{advice}")
         try:
             answered = Answered.from_response(orjson.loads(response.content))
         except (ValueError, InputError) as error:

@@ -41,7 +41,9 @@ def test_it_names_the_tape_and_records_who_answered(server):
     assert "sk-made-up" not in repr(endpoint) + tape.model_dump_json()
 
 
-@pytest.mark.parametrize(("status", "error"), [(429, "HTTP 429: .*busy"), (200, "did not answer with a chat")])
+@pytest.mark.parametrize(
+    ("status", "error"), [(429, 'HTTP 429: .*busy"}.$'), (401, "and the key"), (200, "did not answer with a chat")]
+)
 def test_a_bad_answer_is_an_error_and_no_step(server, status, error):
     server.status, server.answer = status, {"error": "busy"}
     with pytest.raises(MeraError, match=error):
