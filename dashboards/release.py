@@ -16,11 +16,13 @@ from mera.dashboards.visit import PAGE_SIZE, Done, Page, Route, Visit
 from mera.release import changes
 from mera.release.activity import Activity, whole_history
 from mera.release.artifacts import used_records
-from mera.release.controller import Outcome, Releases, promptly
+from mera.release.controller import Releases
 from mera.release.history import Event
 from mera.release.live import Live, LiveRecord
+from mera.release.patience import promptly
 from mera.release.preflight import is_stale
 from mera.release.registry import Version
+from mera.release.rollback import Outcome
 from mera.release.shadow_proof import as_it_stands, proof_underway
 from mera.release.status import standing_of
 from mera.release.ways_forward import WaysForward

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mera.core.errors import InputError, brief
 from mera.core.stored import Record
-from mera.release.controller import patient_environment
+from mera.release.patience import patient_environment
 
 _KEPT = 50
 

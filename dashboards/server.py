@@ -14,7 +14,7 @@ from mera.dashboards.app import Dashboard
 from mera.dashboards.catalogue import Catalogue
 from mera.gateway.listening import listen, url_of
 from mera.gateway.worker import log_to_stderr
-from mera.release.controller import give_up_on_mlflow_soon
+from mera.release.patience import give_up_on_mlflow_soon
 from mera.release.registry import Registry
 from mera.workload.folder import Workload
 

@@ -19,8 +19,8 @@ from mera.flows.services import Services
 from mera.lake.queries import query
 from mera.maintenance.repair import Damage, Scan
 from mera.models.pinning import local_copy
-from mera.release.controller import give_up_on_mlflow_soon
 from mera.release.live import LiveRecord
+from mera.release.patience import give_up_on_mlflow_soon
 from mera.release.versions import open_registry
 from mera.runtime.state import open_state
 from mera.storage.store import DamagedError, StoreError

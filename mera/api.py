@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from mera.cycle.inspection import Inspection
     from mera.gate.decide import Ruling
     from mera.ingest.pipeline import Ingested
-    from mera.release.controller import Outcome
     from mera.release.live import Released
     from mera.release.registry import Version as Registered
+    from mera.release.rollback import Outcome
     from mera.report.schema import Report as Figures
     from mera.workload.folder import Workload as Opened
 
@@ -214,7 +214,8 @@ class Workload:
         self, reason: str, *, to_teacher: bool = False, version: int | str | None = None, of: Artifact = "cascade"
     ) -> Release:
         """End the canary, else return to the previous champion, else to the teacher. `to_teacher` stops everything."""
-        from mera.release.controller import Releases, give_up_on_mlflow_soon
+        from mera.release.controller import Releases
+        from mera.release.patience import give_up_on_mlflow_soon
         from mera.workload.folder import Workload as Opened
 
         if to_teacher and version is not None:

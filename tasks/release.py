@@ -1,8 +1,9 @@
 """What changes who is served. None of it is cached: each acts on the live record as it stands."""
 
 from mera.core.artifacts import Artifact
-from mera.release.controller import Releases, give_up_on_mlflow_soon
+from mera.release.controller import Releases
 from mera.release.monitor import watch
+from mera.release.patience import give_up_on_mlflow_soon
 from mera.tasks.task import task
 from mera.workload.folder import Workload
 

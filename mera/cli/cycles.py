@@ -119,7 +119,7 @@ def demo(session: Session, folder: Path) -> None:
 @click.option("--port", default=0, type=click.IntRange(0, 65535), help="Of the embedded server. Unset: a free one.")
 @click.option("--pool", metavar="NAME", help="Leave the runs to this Prefect work pool's workers, and exit.")
 def schedule(session: Session, cron: str, timezone: str, port: int, pool: str | None) -> None:
-    """Deploy the cycle, the canary and the rollback to Prefect, and run them until stopped."""
+    """Run cycles on a schedule until stopped. Judging and releasing become Prefect deployments too."""
     import asyncio
 
     from mera.flows.services import Services

@@ -34,9 +34,10 @@ def status(session: Session) -> None:
     from mera.lake.queries import sharing
     from mera.release.artifacts import used_records
     from mera.release.changes import stage_text
-    from mera.release.controller import Releases, give_up_on_mlflow_soon
+    from mera.release.controller import Releases
     from mera.release.health import health_of
     from mera.release.live import LiveRecord
+    from mera.release.patience import give_up_on_mlflow_soon
     from mera.release.prompt_edits import with_new_prompts
     from mera.release.savings import savings_of
     from mera.release.status import Standing, teacher_reasons
@@ -180,9 +181,9 @@ def start(session: Session, version: str, force: bool, reason: str, artifact: Ar
 @command("canary check")
 def check(session: Session) -> None:
     """Look at the evidence now, and step, promote or roll back. Gateways and the schedule do this by themselves."""
-    from mera.release.controller import give_up_on_mlflow_soon
     from mera.release.live import LiveRecord
     from mera.release.monitor import watch
+    from mera.release.patience import give_up_on_mlflow_soon
 
     give_up_on_mlflow_soon()
     with session.workload() as workload:

@@ -1,5 +1,6 @@
 """The commands that test a workload's connections, and look after its store."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,7 +18,7 @@ def doctor(session: Session) -> None:
         findings = examine(workload)
     width, is_ok = max(len(one.name) for one in findings), all(one.status != "failed" for one in findings)
     lines = (f"{one.status:<8}{one.name:<{width + 2}}{one.detail}" for one in findings)
-    session.show({"ok": is_ok, "checks": list(map(asdict, findings))}, "\n".join(lines))
+    session.show({"ok": is_ok, "checks": list(map(asdict, findings))}, "\n".join(lines), "status" if is_ok else "")
     if not is_ok:
         raise click.exceptions.Exit(1)
 
@@ -29,7 +30,7 @@ def repair(session: Session, source: Path | None, accept_loss: bool) -> None:
     """Check every stored file, and repair those that are damaged or missing. It deletes none."""
     from mera.maintenance.backup import require_own, verified
     from mera.maintenance.repair import repair as run
-    from mera.release.controller import give_up_on_mlflow_soon
+    from mera.release.patience import give_up_on_mlflow_soon
 
     give_up_on_mlflow_soon()
     with session.workload() as workload:
@@ -56,7 +57,7 @@ def tidy(session: Session) -> None:
 
     with session.workload() as workload:
         done = run(workload)
-    session.show(asdict(done), done.summary)
+    session.show(asdict(done), done.summary, "inspect")
 
 
 @command("backup backups/monday")
@@ -69,6 +70,7 @@ def backup(session: Session, folder: Path) -> None:
         made = back_up(workload, folder)
     rest = " Back up MLflow's database too." if workload.settings.services.mlflow_uri else ""
     text = f"Wrote {len(made.files):,} files to {folder}. They hold your traces.{rest}"
+    text += f"\nKeep it on another disk. To use it, run `mera restore {shlex.quote(str(folder))}` in an empty workload."
     session.show({"path": str(folder.resolve()), "files": len(made.files)}, text)
 
 

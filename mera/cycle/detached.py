@@ -11,7 +11,7 @@ from mera.core.stored import Record
 from mera.core.values import digest, dumps
 from mera.cycle.recording import HANDED_OVER
 from mera.lake.journal import segments
-from mera.release.controller import patient_environment
+from mera.release.patience import patient_environment
 from mera.storage.store import BusyError
 from mera.tiers.protocol import HOSTED
 from mera.workload import runs

@@ -24,10 +24,11 @@ from mera.gateway.teacher import require_teacher
 from mera.gateway.worker import STOP_SECONDS, log_to_stderr, run_worker
 from mera.lake.journal import segments
 from mera.maintenance.replicas import replicate
-from mera.release.controller import Releases, give_up_on_mlflow_soon
+from mera.release.controller import Releases
 from mera.release.heartbeats import BEAT_SECONDS
 from mera.release.live import LiveRecord
 from mera.release.monitor import LatestEvidence, act_on
+from mera.release.patience import give_up_on_mlflow_soon
 from mera.storage.store import DamagedError, Store
 from mera.tiers.experiences.store import Disabled
 from mera.workload.folder import Workload

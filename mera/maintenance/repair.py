@@ -33,9 +33,11 @@ from mera.release.artifacts import (
     versions_folder,
 )
 from mera.release.controller import Releases
+from mera.release.history import AUTOMATIC
 from mera.release.live import Live, LiveRecord, Released
 from mera.release.mirror import last_copied, note_in
 from mera.release.restrictions import MARK, RESTRICTIONS_FILE
+from mera.release.rollback import Rollbacks
 from mera.release.versions import open_registry
 from mera.runtime.state import STATE_FILE, State, open_state
 from mera.storage.store import REPLICAS, DamagedError, Store, files_in
@@ -141,7 +143,7 @@ class Scan:
                 yield from self._history(record, live)
 
     def _settle(self, record: LiveRecord) -> str:
-        Releases(self._workload, artifact=record.artifact).settle()
+        Rollbacks(self._workload, AUTOMATIC, record.artifact).settle()
         live = record.read()
         serving = f"Version {live.champion.version} is the champion." if live.champion else "There is no champion."
         barred = ", ".join(str(one.version) for one in live.rolled_back)

@@ -1,81 +1,34 @@
 """Promotion, canary and rollback. Each changes the live record first; MLflow and the webhook follow it."""
 
-import os
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from mera.core.artifacts import COMPANIONS, Artifact, option_for
 from mera.core.errors import BrokenStateError, InputError, MeraError, NewerFormatError, brief
 from mera.release import changes, shadow_proof
 from mera.release.artifacts import adopt, version_folder, waiting_for_adoption
-from mera.release.history import IN_MLFLOW, whoever_runs_this
-from mera.release.live import Change, ConflictError, Live, LiveRecord, PendingRollback, Released
-from mera.release.mirror import Mirror, last_copied
+from mera.release.history import AUTOMATIC, IN_MLFLOW, whoever_runs_this
+from mera.release.live import Change, ConflictError, Live, LiveRecord
+from mera.release.mirror import Mirror
+from mera.release.patience import MLFLOW_SECONDS, promptly
 from mera.release.preflight import is_stale, require_allowed, require_fit
 from mera.release.restrictions import Publisher, bar_unregistered
-from mera.release.salvage import salvage
-from mera.release.versions import fetch_version, model_name, open_registry
+from mera.release.rollback import Outcome, Rollbacks
+from mera.release.versions import fetch_version, known_versions, model_name, open_registry
 from mera.release.webhook import deliver
 from mera.runtime.scope import Scope
 from mera.runtime.state import open_state
-from mera.storage.store import BusyError, DamagedError, Store, StoreError
+from mera.storage.store import BusyError, DamagedError, StoreError
 from mera.workload.folder import Workload
 
 if TYPE_CHECKING:
     from mera.release.registry import Registry, Version
 
-AUTOMATIC = "mera"
-_TURN_SECONDS, _STORE_SECONDS, _MLFLOW_SECONDS = 3, 8, 45
-_PATIENCE = 8
-"""How many times longer a rollback waits for a slow store, where nothing else can take it."""
-_UNSURE = "The live record was damaged, and what it held is not certain."
-_IMPATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "5"}
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    live: Live
-    text: str
-    changed: bool = True
-    warnings: tuple[str, ...] = ()
-    is_everywhere: bool = True
-    """False for a rollback that gateways on other machines have yet to hear of."""
-
-
-def give_up_on_mlflow_soon() -> None:
-    """Its client would otherwise keep trying a server that is down for minutes."""
-    for name, value in _IMPATIENCE.items():
-        os.environ.setdefault(name, value)
-
-
-def patient_environment() -> dict[str, str]:
-    """For a child whose work is too dear to lose to one slow reply from MLflow."""
-    return {name: value for name, value in os.environ.items() if _IMPATIENCE.get(name) != value}
-
-
-def promptly(work: Callable[[], T], what: str, seconds: float | None = None) -> T:
-    """Stop waiting for a server that hangs or a lock that is never freed. The work itself may yet finish."""
-    result, seconds = Future[T](), seconds or _STORE_SECONDS
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    (thread := threading.Thread(target=run, daemon=True)).start()
-    thread.join(seconds)
-    if not result.done():
-        raise StoreError(f"{what} did not answer in {seconds:g} seconds.")
-    return result.result()
+_TURN_SECONDS = 3
 
 
 def _deletion(alias: str, seen: Live, live: Live) -> Change | None:
@@ -93,6 +46,7 @@ class Releases:
         self._who, self._artifact = who or whoever_runs_this(), artifact
         self._workload, self._settings = workload, workload.settings.release
         self._record = LiveRecord.of(workload.store, artifact)
+        self._rollbacks = Rollbacks(workload, self._who, artifact)
 
     @cached_property
     def _registry(self) -> "Registry":
@@ -149,12 +103,13 @@ class Releases:
     def rollback(
         self, reason: str, *, to_teacher: bool = False, version: int | None = None, catches_up: bool = True
     ) -> Outcome:
-        """If the store can't take it, it is left pending, and holds for this machine's gateways."""
         if not reason.strip():
             raise InputError("A rollback needs a reason, for the next person on call.")
         if to_teacher and self._artifact != "cascade":
             raise InputError("The kill switch stops the cascade, the programs and the solo, so it can't name one.")
-        outcome = self._kill(reason) if to_teacher else self._take_back(reason, version)
+        outcome = (
+            self._rollbacks.kill(reason) if to_teacher else self._rollbacks.take_back(reason, version, self.catch_up)
+        )
         return self.caught_up(outcome) if catches_up else outcome
 
     def caught_up(self, outcome: Outcome) -> Outcome:
@@ -162,143 +117,15 @@ class Releases:
         if any(one._record.pending() for one in (self, *self._companions)):
             return outcome
         try:
-            warnings = promptly(self.catch_up, "MLflow", _MLFLOW_SECONDS)
+            warnings = promptly(self.catch_up, "MLflow", MLFLOW_SECONDS)
         except StoreError as error:
             warnings = (f"{error} A gateway or the next command brings it up to date.",)
         outcome = replace(outcome, warnings=(*outcome.warnings, *warnings))
         with suppress(OSError, MeraError):  # It may have returned to a version that turns out to be deleted.
-            events = promptly(self._record.changed_in_mlflow, self._address)
+            events = promptly(self._record.changed_in_mlflow, self._record.address)
             if said := [f"{one.text} {one.reason}" for one in events if one.revision > outcome.live.revision]:
                 return replace(outcome, live=self._record.read(), warnings=(*outcome.warnings, *said))
         return outcome
-
-    def _kill(self, reason: str) -> Outcome:
-        """Gateways here stop before anything is read, so that nothing which is damaged or down can delay that."""
-        rollback = PendingRollback(who=self._who, reason=reason, time=datetime.now(UTC))
-        local = self._workload.local
-        # Settings that were cut short may name another store than the one that a running gateway has.
-        records = (
-            path for name in ("live.json", "releases") for path in (local / name, *local.glob(f"copies-*/{name}"))
-        )
-        others = sorted({path.parent for path in records if path.exists()} - {self._record.store.root})
-        for root in others:
-            for artifact in ("cascade", *COMPANIONS):
-                LiveRecord.of(Store(root), artifact).queue(rollback)
-        noted = {one: one._note(rollback) for one in (self, *self._companions)}
-        outcome = self._halt(rollback, is_noted=noted[self])
-        text, changed, is_everywhere = outcome.text, outcome.changed, outcome.is_everywhere
-        warnings = [f"Gateways here that serve from {root} have stopped too. Check services.store." for root in others]
-        warnings += outcome.warnings
-        # A store that could not take the cascade's would only keep the others' waiting as long again.
-        for one in self._companions if outcome.is_everywhere else ():
-            own = one._halt(rollback, is_noted=noted[one])
-            if own.changed:
-                text = f"{text if changed else changes.NOTHING_LIVE['cascade']}\n{one._artifact}: {own.text}"
-            changed, is_everywhere = changed or own.changed, is_everywhere and own.is_everywhere
-            warnings += own.warnings
-        is_right_store = not others or bool(outcome.live.rolled_back) or bool(self._record.pending())
-        return Outcome(outcome.live, text, changed, tuple(warnings), is_everywhere and is_right_store)
-
-    def _note(self, rollback: PendingRollback) -> bool:
-        try:
-            self._record.queue(rollback)
-        except OSError:
-            return False
-        return True
-
-    def _halt(self, rollback: PendingRollback, *, is_noted: bool) -> Outcome:
-        record, idle = self._record, changes.NOTHING_LIVE[self._artifact]
-        if not is_noted:  # Without a note here, only the store can stop them.
-            if not record.is_used:
-                return Outcome(Live(), idle, changed=False)
-            halt = partial(changes.rollback, to_teacher=True, artifact=self._artifact)
-            return Outcome(record.update(halt, self._who, rollback.reason), idle)
-        try:
-            warnings = promptly(lambda: self.settle(asks_mlflow=False), self._address)
-            live = promptly(record.read, self._address)
-        except Exception as error:
-            return self._left_pending(Live(halted=True), idle.removesuffix("."), error)
-        if live.rollback and live.rollback.time == rollback.time:
-            return Outcome(live, live.rollback.text, True, warnings)
-        return Outcome(live, f"Nothing changed. {self._why_unchanged(live, None)}", False, warnings)
-
-    def _take_back(self, reason: str, version: int | None) -> Outcome:
-        change: Change | None = None
-
-        def decide(live: Live) -> Change | None:
-            nonlocal change
-            is_repeat = version is None and self._is_cooling(live)
-            return (change := None if is_repeat else changes.rollback(live, version=version, artifact=self._artifact))
-
-        warnings: tuple[str, ...] = ()
-        seconds = _STORE_SECONDS
-        with suppress(MeraError):
-            # Giving up early helps only where this machine's copy can take the rollback instead.
-            seconds *= 1 if decide(self._record.copy.read()) else _PATIENCE
-        try:
-            try:
-                if promptly(self._record.read, self._address, seconds).revision == 0:
-                    self.catch_up()  # Until it is first read, only MLflow knows what is live.
-            except DamagedError:
-                warnings = self.settle()
-            live = promptly(lambda: self._record.update(decide, self._who, reason), self._address, seconds)
-        except OSError as error:
-            live = self._record.copy.read()
-            if change := decide(live):
-                now = datetime.now(UTC)
-                self._record.queue(PendingRollback(who=self._who, reason=reason, time=now, version=change.version))
-                return self._left_pending(self._record.copy.read(), change.text.removesuffix("."), error)
-            raise StoreError(f"{brief(error)}. Nothing changed. --to-teacher stops this machine's gateways.") from error
-        text = change.text if change else f"Nothing changed. {self._why_unchanged(live, version)}"
-        return Outcome(live, text, change is not None, warnings)
-
-    def _is_cooling(self, live: Live) -> bool:
-        since = datetime.now(UTC) - timedelta(minutes=self._settings.cooldown_minutes)
-        return live.rollback is not None and live.rollback.time > since
-
-    def _why_unchanged(self, live: Live, version: int | None) -> str:
-        if version is None and (last := live.rollback) and self._is_cooling(live):
-            text = f"{last.who} already rolled back at {last.time:%H:%M:%S} UTC: {last.reason} {last.text}"
-            change = changes.rollback(live)
-            return text + (f" To take that one back too, add --version {change.version}." if change else "")
-        idle = "The teacher already answers everything." if self._artifact == "cascade" else "None is in service."
-        return f"Version {version} is not being served." if version else idle
-
-    def _left_pending(self, live: Live, text: str, error: Exception) -> Outcome:
-        is_remote = self._record.store.is_remote
-        warning = f"The rollback is not yet in {self._address}: {brief(error)}. "
-        warning += "Gateways on other machines go on serving, so run this there too. " * is_remote
-        warning += "A gateway here, or `mera status`, stores it as soon as it can."
-        return Outcome(live, f"{text}{' on this machine' * is_remote}.", True, (warning,), not is_remote)
-
-    @property
-    def _address(self) -> str:
-        return self._record.store.address(self._record.path)
-
-    def settle(self, *, asks_mlflow: bool = True) -> tuple[str, ...]:
-        """Store this machine's pending rollbacks, and rebuild the record if it is damaged. Gives a warning if so."""
-        store = self._record.store
-        if not self._record.is_used:  # The kill switch leaves its notes before it can know.
-            for note in self._record.pending():
-                note.unlink(missing_ok=True)
-            return ()
-        with suppress(DamagedError):
-            if self._record.stored() is not None or not last_copied(store)[0]:
-                self._record.settle()
-                return ()
-        live, is_sure = salvage(self._record, self._known() if asks_mlflow else {})
-        if not is_sure:
-            self._record.queue(PendingRollback(who=AUTOMATIC, reason=_UNSURE, time=datetime.now(UTC)))
-        self._record.settle(live)
-        doubt = "" if is_sure else " Any version that it may have rolled back now needs --force."
-        return (f"{self._address} was damaged, and has been rebuilt.{doubt}",)
-
-    def _known(self) -> dict[int, Released]:
-        with suppress(Exception):  # A rollback can't depend on MLflow.
-            if self._workload.has_registry:
-                versions = promptly(lambda: self._registry.versions(), "MLflow", _MLFLOW_SECONDS)
-                return {version.number: version.released for version in versions}
-        return {}
 
     def catch_up(self) -> tuple[str, ...]:
         """Tell the webhook and MLflow, if they can be told now. Gives a warning for each that can't."""
@@ -335,7 +162,7 @@ class Releases:
 
     def settle_pending(self, *, asks_mlflow: bool = True) -> list[str]:
         waiting = (one for one in (self, *self._companions) if one._record.pending())
-        return [warning for one in waiting for warning in one.settle(asks_mlflow=asks_mlflow)]
+        return [warning for one in waiting for warning in one._rollbacks.settle(asks_mlflow=asks_mlflow)]
 
     def _in_use(self) -> "Iterator[Releases]":
         yield self
@@ -343,7 +170,7 @@ class Releases:
 
     def _adopt(self) -> None:
         if self._workload.has_registry and waiting_for_adoption(self._workload):
-            with self._workload.lock("release", wait=_MLFLOW_SECONDS):
+            with self._workload.lock("release", wait=MLFLOW_SECONDS):
                 adopt(self._workload, AUTOMATIC)
 
     def sync(self, *, may_replay: bool = True) -> None:
@@ -476,7 +303,7 @@ class Releases:
     ) -> Outcome:
         named = live
         if not all(gone.is_known for gone in live.rolled_back):  # Their states are barred under other numbers too.
-            known = self._known()
+            known = known_versions(self._workload, self._artifact)
             gone = tuple(one if one.is_known else known.get(one.version, one) for one in live.rolled_back)
             named = live.model_copy(update={"rolled_back": gone})
         evidence = require_fit(

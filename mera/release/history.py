@@ -16,6 +16,7 @@ from mera.core.values import Json
 from mera.storage.store import DamagedError, Store
 
 Action = Literal["promote", "canary", "step", "rollback", "withdraw", "refuse"]
+AUTOMATIC = "mera"
 IN_MLFLOW = "someone in MLflow"
 """Who made a change there. MLflow does not say."""
 

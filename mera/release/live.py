@@ -65,19 +65,16 @@ class Live(Document, frozen=True):
     def named(self) -> dict[str, Released | None]:
         """What each alias stands for."""
         canary = self.canary.released if self.canary else None
-        return {"canary": canary, "champion": self.champion, "previous": self.previous}
+        return {"champion": self.champion, "canary": canary, "previous": self.previous}
 
     @property
     def aliases(self) -> dict[str, int | None]:
-        named = {"champion": self.champion, "canary": self.canary and self.canary.released, "previous": self.previous}
-        return {
-            alias: released.version if isinstance(released, Released) else None for alias, released in named.items()
-        }
+        return {alias: one.version if one else None for alias, one in self.named().items()}
 
     @property
     def released(self) -> list[Released]:
         """Those that are served, or that one rollback would serve."""
-        return [one for one in (self.champion, self.canary.released if self.canary else None, self.previous) if one]
+        return list(filter(None, self.named().values()))
 
     def was_rolled_back(self, released: Released) -> bool:
         return any(gone.bars(released) for gone in self.rolled_back)
@@ -134,6 +131,10 @@ class LiveRecord:
     @property
     def path(self) -> Path:
         return self.store.root / "live.json"
+
+    @property
+    def address(self) -> str:
+        return self.store.address(self.path)
 
     @property
     def exists(self) -> bool:

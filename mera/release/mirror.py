@@ -75,7 +75,7 @@ class Mirror:
     def requests(self, live: Live) -> Aliases:
         """The aliases that a person has moved. A rollback that came in between wins over them."""
         if self._written.revision and not live.revision:
-            raise damaged(self._store.address(LiveRecord(self._store).path), "is missing")
+            raise damaged(LiveRecord(self._store).address, "is missing")
         if self._is_another or (live.rollback and live.rollback.revision > self._written.revision):
             return {}
         if live.revision and not self._has_note:  # An alias that we left behind would pass for a request.

@@ -16,7 +16,7 @@ from mera.lake.journal import Segment, segments
 from mera.lake.manifest import Snapshot
 from mera.lake.queries import SERVED, at_positions, attached, connect
 from mera.release import changes
-from mera.release.controller import AUTOMATIC, Releases
+from mera.release.controller import Releases
 from mera.release.edit_proof import follow_edits
 from mera.release.evidence import (
     CONTROL,
@@ -31,6 +31,7 @@ from mera.release.evidence import (
     refusal_bets,
     trouble_in,
 )
+from mera.release.history import AUTOMATIC
 from mera.release.live import ConflictError, Live, LiveRecord, Released
 from mera.release.shadow_evidence import Proof, charge_tapes
 from mera.release.shadow_proof import PROVEN, as_it_stands, proof_underway, start_of

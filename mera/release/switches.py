@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from mera.core.errors import InputError, MeraError
 from mera.release import activity
 from mera.release.artifacts import stored_versions
-from mera.release.controller import Releases, give_up_on_mlflow_soon
+from mera.release.controller import Releases
+from mera.release.patience import give_up_on_mlflow_soon
 from mera.runtime.state import STATE_FILE, State
 from mera.signatures.names import prompt_names
 from mera.skills.experiences import Experience

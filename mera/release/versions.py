@@ -1,9 +1,12 @@
 """A workload's registered versions, and their files. MLflow is slow to import, so that waits until it is needed."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mera.core.artifacts import Artifact
+from mera.release.live import Released
+from mera.release.patience import MLFLOW_SECONDS, promptly
 from mera.storage.store import Store, files_in
 from mera.workload.folder import Workload
 
@@ -25,6 +28,15 @@ def open_registry(workload: Workload, artifact: Artifact = "cascade") -> "Regist
     lake = workload.store.address(workload.lake.root)
     with Store(workload.local).lock("mlflow"):  # Two processes that create the database at once would both fail.
         return Registry(workload.mlflow_uri, model_name(workload, artifact), artifacts, lake)
+
+
+def known_versions(workload: Workload, artifact: Artifact) -> dict[int, Released]:
+    """The state behind each version's number. Empty if MLflow fails, since a rollback can't depend on it."""
+    with suppress(Exception):
+        if workload.has_registry:
+            versions = promptly(lambda: open_registry(workload, artifact).versions(), "MLflow", MLFLOW_SECONDS)
+            return {version.number: version.released for version in versions}
+    return {}
 
 
 def open_version(workload: Workload, version: str | None) -> "tuple[int, State, Report]":

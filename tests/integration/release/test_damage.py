@@ -16,7 +16,7 @@ from mera.lake.queries import query
 from mera.maintenance.backup import back_up, restore
 from mera.maintenance.forgetting import forget_in
 from mera.maintenance.repair import repair
-from mera.release import controller as releasing
+from mera.release import patience
 from mera.release.controller import Releases
 from mera.release.live import LiveRecord
 from mera.release.versions import open_registry, open_version
@@ -90,11 +90,11 @@ def test_the_kill_switch_works_with_everything_cut_short_and_forgets_no_rollback
 
 def test_the_kill_switch_does_not_wait_for_a_lock_that_is_never_freed(workload, monkeypatch):
     champion = gateway_of(workload)
-    monkeypatch.setattr(releasing, "_STORE_SECONDS", 0.2)
+    monkeypatch.setattr(patience, "STORE_SECONDS", 0.2)
     with FileLock(workload.local / "live.lock"):
         outcome = Releases(workload).rollback("Stop", to_teacher=True)
         assert (champion(), "did not answer" in outcome.warnings[0]) == (None, True)
-    Releases(workload).settle()
+    Releases(workload).settle_pending()
     assert (LiveRecord(workload.store).pending(), LiveRecord(workload.store).history()[-1].reason, champion()) == (
         {},
         "Stop",

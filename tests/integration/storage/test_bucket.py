@@ -170,7 +170,7 @@ def test_with_s3_down_a_rollback_holds_here_and_is_stored_when_it_returns(machin
     ) == (1, 1, 1)
     copy_what_is_live(a)
     assert (LiveRecord(a.store).copy.read().champion, LiveRecord(b.store).read().champion.version) == (None, 1)
-    Releases(a).settle()
+    Releases(a).settle_pending()
     assert (
         LiveRecord(a.store).pending(),
         LiveRecord(a.store).copy.read().champion,
@@ -186,7 +186,7 @@ def test_a_rollback_waits_for_a_slow_store_on_a_machine_that_has_no_copy_to_act_
         time.sleep(1.5 * record.store.is_remote)
         return read(record)
 
-    monkeypatch.setattr("mera.release.controller._STORE_SECONDS", 1)
+    monkeypatch.setattr("mera.release.patience.STORE_SECONDS", 1)
     monkeypatch.setattr(LiveRecord, "read", slowly)
     assert Releases(b).rollback("Stop", catches_up=False).is_everywhere
     assert read(LiveRecord(a.store)).champion is None
