@@ -57,8 +57,9 @@ def _prompt_lines(facts: "SignatureFacts") -> list[str]:
     monthly = facts.dollars_a_month is not None
     cost, unit = (facts.dollars_a_month, " a month") if monthly else (facts.spend, " in this log")
     saved = "" if cost is None else f", or {_dollars(cost * facts.most_saved_share)}{unit}"
+    spent = "An unknown sum" if cost is None else _dollars(cost) + unit
     rows = {
-        "Costs": f"{'An unknown sum' if cost is None else _dollars(cost) + unit}; {facts.calls:,} calls logged",
+        "Costs": f"{spent}; {counted(facts.calls, 'call')} logged",
         "Answers": ", ".join(
             f"{shape} {n / facts.calls:.0%}" for shape, n in facts.shapes.items() if n >= facts.calls / 200
         ),

@@ -40,7 +40,7 @@ def repair(session: Session, source: Path | None, accept_loss: bool) -> None:
     lines = [f"{kind:<10}{text}" for kind, texts in asdict(done).items() for text in texts]
     if done.damaged:
         lines.append("Name a backup with --from DIR, or go on without these with --accept-loss.")
-        lines += ["A backup from before a `mera forget` can't give back files that hold text."] * bool(source)
+        lines += ["A backup from before a `mera forget` or `mera restore` can't give back text."] * bool(source)
     session.show(
         {"ok": not done.damaged} | asdict(done),
         "\n".join(lines) or "Nothing is damaged.",

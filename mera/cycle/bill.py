@@ -76,11 +76,11 @@ class Bill:
         return self.recent[signature] / self.days * 30 if self.days and signature not in self.unknown else None
 
     def notes(self, pricing: Pricing) -> list[str]:
-        notes = [f"Token counts are estimated for {self.estimated:,} calls."] * bool(self.estimated)
+        notes = [f"Token counts are estimated for {counted(self.estimated, 'call')}."] * bool(self.estimated)
         notes += pricing.notes(self.models)
         if self.days and self.days < 7:
             notes.append(f"A month's dollars suppose the pace of just {counted(self.days * 24, 'hour')} of calls.")
         if self.unpriced:
             models = ", ".join([*self.unpriced][:_NAMED_MODELS])
-            notes.append(f"The price of {self.unpriced.total():,} calls is unknown: {models}.")
+            notes.append(f"The price of {counted(self.unpriced.total(), 'call')} is unknown: {models}.")
         return notes

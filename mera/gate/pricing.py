@@ -168,7 +168,7 @@ class Pricing:
             if parts:
                 sources[" and otherwise ".join(parts)].append(model or "the teacher")
         notes = [
-            f"Calls to {', '.join(names[:_NAMED_MODELS])} are at {source}."
+            f"Calls to {' and '.join(names[:_NAMED_MODELS])} are at {source}."
             for source, names in list(sources.items())[:_NAMED_MODELS]
         ]
         for tier, speed in self.speeds.items() if self.needs_speed else ():

@@ -127,7 +127,7 @@ class Rollbacks:
 
     def _why_unchanged(self, live: Live, version: int | None) -> str:
         if version is None and (last := live.rollback) and self._is_cooling(live):
-            text = f"{last.who} already rolled back at {last.time:%H:%M:%S} UTC: {last.reason} {last.text}"
+            text = f"{last.who} already rolled back at {last.time:%H:%M:%S} UTC, saying {last.reason!r}. {last.text}"
             change = changes.rollback(live)
             return text + (f" To take that one back too, add --version {change.version}." if change else "")
         idle = "The teacher already answers everything." if self._artifact == "cascade" else "None is in service."

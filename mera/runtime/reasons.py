@@ -24,7 +24,7 @@ _A_FULL_CYCLE = "Run `mera cycle` without --quick, or set hosted.models, for a s
 _A_GRADE = "Nothing can grade prose. Add a judge or a grade under [verify], and run `mera cycle`."
 _HOSTED_AGAIN = "Check hosted.models and hosted.max_dollars, and run `mera cycle`."
 _FIXES = {
-    NO_CHAMPION: "None has been promoted, or it was rolled back. `mera status` says which, and gives the next step.",
+    NO_CHAMPION: "None has been promoted, or it was rolled back. `mera history` says which. Promote an admitted one.",
     HOLDOUT: "Nothing is wrong: gateway.holdout keeps some conversations with the teacher, to judge the next version.",
     ROLLED_BACK: "Its version was taken out of service during the call. `mera history` says why.",
     ABANDONED: "The client gave up first. Raise its timeout, or lower gateway.student_timeout_seconds.",

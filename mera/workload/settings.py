@@ -219,6 +219,15 @@ def _from_text(text: str, field: FieldInfo | None) -> Any:
     return int(text) if field and get_origin(field.annotation) is Literal and text.isdecimal() else text
 
 
+_PATTERNS = {
+    "^https?://": "it must be an address such as http://127.0.0.1:8000 or https://example.com/v1",
+    "^s3://": "it must be an address such as s3://BUCKET/PREFIX",
+    r"^[\w.-]{1,100}$": "it must be 1 to 100 letters, digits, dots, hyphens or underscores",
+    r"\S": "it must not be blank",
+}
+"""What a setting's pattern asks for, by how the pattern starts."""
+
+
 def _explain(problem: Any, fields: Mapping[str, FieldInfo], origins: Mapping[str, str], path: Path) -> str:
     name, value = ".".join(map(str, problem["loc"][:2])), problem["input"]
     if name == "safety.rules":
@@ -226,8 +235,7 @@ def _explain(problem: Any, fields: Mapping[str, FieldInfo], origins: Mapping[str
     if name == "prices.models" and len(problem["loc"]) > 3:
         name = 'prices.models."{}".{}'.format(*problem["loc"][2:4])
     if problem["type"] != "extra_forbidden":
-        rule = "must be a list" if problem["type"] == "tuple_type" else problem["msg"].replace("Input", "it", 1)
-        return f"{origins.get(name, path)}: {name} is {value!r}, but {rule}. See docs/reference/settings.md."
+        return f"{origins.get(name, path)}: {name} is {value!r}, but {_rule(problem)}. See docs/reference/settings.md."
     if isinstance(value, dict) and value and "." not in name:
         name += f".{next(iter(value))}"
     same_key = [known for known in fields if known.partition(".")[2] == name.rpartition(".")[2]]
@@ -236,6 +244,14 @@ def _explain(problem: Any, fields: Mapping[str, FieldInfo], origins: Mapping[str
         f"Did you mean {' or '.join(close)}?" if close else "Remove it; docs/reference/settings.md lists the settings."
     )
     return f"{origins.get(name, path)}: unknown setting {name}. {step}"
+
+
+def _rule(problem: Any) -> str:
+    if problem["type"] == "tuple_type":
+        return "must be a list"
+    pattern = problem.get("ctx", {}).get("pattern", "")
+    in_words = (words for start, words in _PATTERNS.items() if pattern.startswith(start))
+    return next(in_words, str(problem["msg"]).replace("Input", "it", 1))
 
 
 def _explain_rule(problem: Any) -> str:
