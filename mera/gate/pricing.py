@@ -145,7 +145,8 @@ class Pricing:
             return ""
         models, lines = sorted(lacking, key=lambda model: model or "")[:_NAMED_MODELS], []
         for model in models:
-            lines.append(f"[prices.models.{json.dumps(model, ensure_ascii=False)}]" if model else "[prices]")
+            table = f"[prices.models.{json.dumps(model, ensure_ascii=False)}]"
+            lines.append(table if model else "# Under [prices], which `mera init` has already written:")
             kinds_in_order = (kind for kind in ModelPrices.model_fields if kind in lacking[model])
             lines += [f"{'' if model else 'teacher_'}{kind} = DOLLARS" for kind in kinds_in_order]
         names = ", ".join(repr(model) if model else "calls that name no model" for model in models)

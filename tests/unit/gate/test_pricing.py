@@ -20,6 +20,7 @@ from mera.report.break_even import Upkeep, break_even
 from mera.report.schema import score
 from mera.teacher.client import TeacherError
 from mera.tiers.protocol import DECODER
+from mera.workload.folder import settings_text
 from mera.workload.teachers import tariff
 from tests.unit.gate.priced import outcome_of
 
@@ -97,11 +98,12 @@ def test_prices_model_lends_its_list_prices_or_is_refused():
 
 
 @pytest.mark.parametrize("model", ['ft:x:"acme"\\::é\n', None])
-def test_the_lines_that_are_asked_for_are_enough_and_no_more(model):
+def test_the_lines_that_are_asked_for_are_enough_and_no_more(model, tmp_path):
     calls = [(model, Usage(100, 10, cached_tokens=40))]
     asked = Pricing(Prices(), model).question(calls)
     lines = asked.splitlines()[1:-1]
-    prices = Prices(**tomllib.loads("\n".join(lines).replace("DOLLARS", "2"))["prices"])
+    added = settings_text(tmp_path) + "\n".join(lines).replace("DOLLARS", "2")
+    prices = Prices(**tomllib.loads(added)["prices"])
     assert len(lines) == 4
     assert Pricing(prices, model).teacher(calls[0][1], model) == pytest.approx(220 / 1e6)
     with pytest.raises(UnknownPriceError, match="cache_write = DOLLARS"):
