@@ -454,7 +454,7 @@ class Scan:
         stores = ((record.store, (*_NOTES, REPLICAS)) for record in used_records(self._workload))
         for place, names in (*stores, (here, _LOCAL_NOTES), copies):
             for path in (path for name in names for path in place.listing(place.root / name)):
-                if self._is_encoders_cache(path):
+                if self._is_scratch(path):
                     continue
                 try:
                     data = place.read(path)
@@ -464,10 +464,10 @@ class Scan:
                     step = partial(self._set_aside, path, "It will be written again.", place)
                     yield Damage(place.address(path), "can't be read", [step])
 
-    def _is_encoders_cache(self, path: Path) -> bool:
-        """Its exported model and its vectors are no documents. The encoder checks them, and makes them again."""
-        replays = self._workload.replays
-        return path.is_relative_to(replays) and path.relative_to(replays).parts[0].startswith(("encoder-", "vectors."))
+    def _is_scratch(self, path: Path) -> bool:
+        """Beside its documents, the cache has markers of work in progress, and the encoder's export and vectors."""
+        is_exported = path.parent.name.startswith("encoder-")
+        return path.is_relative_to(self._workload.replays) and (is_exported or path.suffix != ".json")
 
     def _damage(self, path: Path, problem: str, *repairs: Step, last_resort: Step | None = None) -> Damage:
         return Damage(self._store.address(path), problem, repairs, last_resort)

@@ -30,11 +30,13 @@ def test_init_ingest_and_sql(tmp_path):
     assert "\\x1b[2J" in mera("sql", "SELECT content FROM steps", cwd=tmp_path / "agent").stdout
 
 
-def test_the_encoders_cache_is_not_taken_for_damage(folder):
+def test_the_encoders_cache_and_a_reviews_marker_are_not_taken_for_damage(folder):
     mera_json("-C", folder, "ingest", write_log(folder / "log.jsonl", order_log(2)))
     (exported := folder / ".mera/replays/encoder-1-2").mkdir(parents=True)
     for path in (exported / "frozen.onnx", exported / "tokenizer.json", exported.parent / "vectors.sqlite"):
         path.write_text("{}")
+    (review := exported.parent / "review").mkdir()
+    (review / "1.started").touch()
     assert mera_json("-C", folder, "backup", folder / "backup")["files"]
     (answers := exported.parent / "answers.json").write_text("{")
     (repaired,) = mera_json("-C", folder, "repair")["repaired"]

@@ -12,10 +12,12 @@ from mera.core.chat import Request
 from mera.core.errors import InputError
 from mera.core.verdict import Verdict
 from mera.gate.alpha_spending import Level, Look
+from mera.gate.bounds import Drop
 from mera.gate.candidate import PricedState, judge, replay_state
-from mera.gate.decide import GateSettings
+from mera.gate.decide import GateSettings, slices_short
 from mera.gate.replay import Grading
 from mera.gate.sample_size import judged_skills, require_named_models, require_splits, shortfall
+from mera.lake.splits import LakeSize
 from mera.models.pinning import StudentSettings, pin_student
 from mera.report.schema import score
 from mera.runtime.exclusions import Exclusions
@@ -171,6 +173,14 @@ def short(data, number=1):
 
 def require_evidence(data):
     require_splits(data, Look(data.splits["gate"]), GateSettings())
+
+
+def test_the_default_margin_takes_a_log_of_430_conversations_at_the_least():
+    def lacking(conversations):
+        return slices_short(Drop.of((str(n), 0, 1) for n in range(conversations)), Level.of(1), GateSettings())
+
+    assert lacking(171) > 0 >= lacking(172)
+    assert round(LakeSize().tapes_to_ingest(172, 1)) == 430
 
 
 def test_too_little_traffic_is_told_the_number_that_would_do(traces):
