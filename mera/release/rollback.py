@@ -1,4 +1,4 @@
-"""Rollback and the kill switch. They take no lock, and take effect here even if the store or MLflow is down."""
+"""Rollback and the kill switch. They wait for no release, and hold here even if the store or MLflow is down."""
 
 from collections.abc import Callable
 from contextlib import suppress
