@@ -24,7 +24,10 @@ from mera.lake.parquet import SCHEMAS
 from mera.lake.queries import connect, query
 from mera.maintenance.backup import back_up
 from mera.maintenance.forgetting import forget_in
-from mera.maintenance.repair import Scan, repair
+from mera.maintenance.repair import repair
+from mera.maintenance.scans.lake import LakeScan
+from mera.maintenance.scans.mlflow import MlflowScan
+from mera.maintenance.scans.store import StoreScan
 from mera.release import changes
 from mera.release.controller import Releases
 from mera.release.live import LiveRecord, Released
@@ -147,8 +150,8 @@ def facts(workload: Workload) -> dict[str, Any]:
 
 
 def named(workload: Workload) -> list[str]:
-    scan = Scan(workload)
-    return [str(one) for check in (scan.lake, scan.database, scan.store, scan.artifacts) for one in check()]
+    checks = LakeScan(workload).lake, (mlflow := MlflowScan(workload)).database, StoreScan(workload).store
+    return [str(one) for check in (*checks, mlflow.artifacts) for one in check()]
 
 
 def _is_unsafe(workload: Workload, before: dict[str, Any]) -> bool:

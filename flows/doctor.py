@@ -17,7 +17,10 @@ from mera.core.errors import MeraError, brief
 from mera.core.values import counted
 from mera.flows.services import Services
 from mera.lake.queries import query
-from mera.maintenance.repair import Damage, Scan
+from mera.maintenance.scans.damage import Damage
+from mera.maintenance.scans.lake import LakeScan
+from mera.maintenance.scans.mlflow import MlflowScan
+from mera.maintenance.scans.store import StoreScan
 from mera.models.pinning import local_copy
 from mera.release.live import LiveRecord
 from mera.release.patience import give_up_on_mlflow_soon
@@ -87,14 +90,14 @@ def _store(workload: Workload) -> str:
                 raise MeraError(f"Of {_RACERS} conditional writes that raced, {won} won, so locks would not hold")
     finally:
         store.remove(path)
-    _require_none(Scan(workload).store())
+    _require_none(StoreScan(workload).store())
     if former := workload.former_lake:
         return f"It works, but {former} is no longer read. docs/how-to/store-and-back-up.md says how to move it."
     return f"{store.address(store.root)} can be read and written, and holds a lock."
 
 
 def _lake(workload: Workload) -> str:
-    _require_none(Scan(workload).lake())
+    _require_none(LakeScan(workload).lake())
     head = workload.lake.head()
     return f"{counted(query(head, 'SELECT count(*) AS n FROM _calls')[0]['n'], 'call')}."
 
@@ -109,12 +112,12 @@ def _live(workload: Workload) -> str:
 
 
 def _mlflow(workload: Workload) -> str:
-    _require_none(Scan(workload).database())
+    _require_none(MlflowScan(workload).database())
     if not workload.has_registry:
         raise _UnusedError("It is embedded, and the first cycle makes it.")
     newest = open_registry(workload).latest()
     with suppress(StoreError):  # The store's own check says why.
-        _require_none(Scan(workload).artifacts())
+        _require_none(MlflowScan(workload).artifacts())
     return f"The newest version is {newest.number}." if newest else "It answers, and has no version yet."
 
 

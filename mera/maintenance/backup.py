@@ -12,8 +12,11 @@ from mera.core.stored import Document
 from mera.core.values import file_digest
 from mera.lake.manifest import Manifest, files_of
 from mera.lake.parquet import is_readable
-from mera.maintenance.repair import LOSSES, Scan
 from mera.maintenance.replicas import replicate
+from mera.maintenance.scans.damage import LOSSES
+from mera.maintenance.scans.lake import LakeScan
+from mera.maintenance.scans.mlflow import MlflowScan
+from mera.maintenance.scans.store import StoreScan
 from mera.release import embedded
 from mera.release.artifacts import ADOPTED
 from mera.release.versions import open_registry
@@ -103,7 +106,7 @@ def restore(workload: Workload, source: Path, *, traces_only: bool) -> Backup:
             store.save(head.reissued(), store.root / _HEAD)
         replicate(workload, overwrite=True)
     if backup.has_mlflow and not traces_only:
-        for damage in Scan(workload).artifacts():
+        for damage in MlflowScan(workload).artifacts():
             for step in damage.repairs:
                 step()
     return backup
@@ -111,8 +114,7 @@ def restore(workload: Workload, source: Path, *, traces_only: bool) -> Backup:
 
 def _require_sound(workload: Workload) -> None:
     """Not MLflow's artifacts, which a restore or a repair writes again from the states and the reports."""
-    scan = Scan(workload)
-    if found := [*scan.lake(), *scan.database(), *scan.store()]:
+    if found := [*LakeScan(workload).lake(), *MlflowScan(workload).database(), *StoreScan(workload).store()]:
         raise DamagedError(" ".join([*map(str, found), _NO_BACKUP]))
 
 
