@@ -8,6 +8,7 @@ import argparse
 import gzip
 import json
 import os
+import random
 import shutil
 import tempfile
 from collections import Counter
@@ -18,6 +19,7 @@ from mera.core.values import Json
 
 _BEFORE = {"banking77": 2400, "clinc150": 10_000}
 _STEP = 400
+_UNSEEN = 0.2
 
 
 def edited(record: Json, sentence: str, renamed: tuple[str, str] = ("", "")) -> str:
@@ -33,6 +35,12 @@ def answer_in(record: Json) -> Json:
     return message
 
 
+def with_merged_labels(records: list[Json]) -> tuple[list[str], int]:
+    """The harmful edit's lines, and how many answers it changed."""
+    (first, count), (second, _) = Counter(answer_in(record)["content"] for record in records).most_common(2)
+    return [edited(record, "Merge the two.", (first, second)) for record in records], count
+
+
 def follow(folder: Path, lines: list[str]) -> Json:
     """Until the proof is settled or the log ends."""
     for start in range(0, len(lines), _STEP):
@@ -45,17 +53,14 @@ def follow(folder: Path, lines: list[str]) -> Json:
     return {"stage": edit["stage"], "calls_sent": edit["calls"], "text": edit["text"], **edit["proof"]}
 
 
-def measure(log: Path, before: int, scratch: Path) -> Json:
-    with gzip.open(log) as file:
-        records = [json.loads(line) for line in file]
+def measure(records: list[Json], before: int, scratch: Path) -> Json:
     old, new, folder = records[:before], records[before:], scratch / "champion"
     run_mera("init", folder)
     (path := folder / "before.jsonl").write_text("".join(json.dumps(record) + "\n" for record in old))
     report = run_mera("-C", folder, "cycle", "--quick", path).result["report"]
     run_mera("-C", folder, "promote", 1)
-    (first, count), (second, _) = Counter(answer_in(record)["content"] for record in new).most_common(2)
     harmless = [edited(record, "Be careful.") for record in new]
-    harmful = [edited(record, "Merge the two.", (first, second)) for record in new]
+    harmful, count = with_merged_labels(new)
     figures = {"champion": {key: report[key] for key in ("served_share", "false_accept_rate")}}
     figures["harmless"] = follow(shutil.copytree(folder, scratch / "harmless"), harmless)
     figures["harmful"] = follow(after := shutil.copytree(folder, scratch / "harmful"), harmful)
@@ -69,17 +74,36 @@ def measure(log: Path, before: int, scratch: Path) -> Json:
     return figures
 
 
+def on_unseen_calls(records: list[Json], before: int, seed: int, folder: Path) -> Json:
+    """A cycle after the harmful edit, on a shuffled log, scored on far more calls than its report split has."""
+    unseen = round(_UNSEEN * len(records))
+    drawn = random.Random(seed).sample(records, len(records))
+    drawn = [one | {"timestamp": place["timestamp"]} for one, place in zip(drawn, records, strict=True)]
+    old, (new, _) = drawn[: before - unseen], with_merged_labels(drawn[before - unseen :])
+    run_mera("init", folder)
+    (log := folder / "log.jsonl").write_text("".join([*(json.dumps(one) + "\n" for one in old), *new[:-unseen]]))
+    (rest := folder / "rest.jsonl").write_text("".join(new[-unseen:]))
+    report = run_mera("-C", folder, "cycle", "--quick", log).result["report"]
+    scores = run_mera("-C", folder, "replay", 1, rest).result
+    figures = {key: scores[key] for key in ("served_share", "false_accept_rate", "slices")}
+    return figures | {"verdict": report["verdict"], "notes": report["notes"]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--only", nargs="+", choices=_BEFORE, default=list(_BEFORE))
+    parser.add_argument("--draws", type=int, help="Instead, score the cycle after the harmful edit on unseen calls.")
     os.environ.setdefault("MERA_PRICES__MODEL", "gpt-4o")  # People labelled clinc150, so it names no priced model.
     os.environ["MERA_SERVICES__IN_PROCESS"] = "true"  # Nothing here is timed.
     arguments, results = parser.parse_args(), {}
     for name in arguments.only:
+        with gzip.open(arguments.data / "real" / f"{name}.jsonl.gz") as file:
+            records, before = [json.loads(line) for line in file], _BEFORE[name]
         with tempfile.TemporaryDirectory() as scratch:
-            log = arguments.data.resolve() / "real" / f"{name}.jsonl.gz"
-            results[name] = measure(log, _BEFORE[name], Path(scratch))
+            draws = range(arguments.draws or 0)
+            drawn = [on_unseen_calls(records, before, seed, Path(scratch, str(seed))) for seed in draws]
+            results[name] = {"draws": drawn} if drawn else measure(records, before, Path(scratch))
         print(json.dumps({name: results[name]}), flush=True)
     print(json.dumps(results))
 
