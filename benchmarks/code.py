@@ -13,7 +13,7 @@ from benchmarks.running import cycle_figures, run_mera
 from mera.core.chat import Reply, Request
 from mera.core.values import Json
 from mera.ingest.identity import named_tape
-from mera.lake.splits import split_of
+from mera.lake.splits import LEAST_SHARE, MOST_SHARE, split_of
 from mera.models.pinning import CPU_STUDENT
 from mera.workload.folder import Workload
 from mera.workload.teachers import teacher_for
@@ -44,6 +44,7 @@ kl = 0.001
 rate_decay = 0.5
 [gate]
 max_quality_drop = {margin}
+share = {gate_share}
 arm_slices = 1000
 """
 
@@ -82,6 +83,7 @@ def main() -> None:
         batch_size=16 if full else 8,
         grpo_minutes=30 if full else 0,
         margin=0.1 if full else 0.15,
+        gate_share=LEAST_SHARE if full else MOST_SHARE,  # Above the least, the gate takes training tasks too.
     )
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch) / "code"
@@ -90,7 +92,7 @@ def main() -> None:
         _write_lines(folder / "tests.jsonl", hidden_tests([*train, *held_out]))
         _write_lines(folder / "log.jsonl", _log(folder, splits, arguments.teacher))
         cycle = run_mera("-C", folder, "cycle", "log.jsonl", "--cycles", arguments.cycles or (4 if full else 1))
-    print(json.dumps(cycle_figures(cycle) | _figures(cycle.result["report"], splits)))
+    print(json.dumps(cycle_figures(cycle) | _figures(cycle.result["report"])))
 
 
 def _log(folder: Path, splits: dict[str, list[Task]], model: str | None) -> list[Json]:
@@ -117,7 +119,7 @@ def _tape_in(split: str, task: Task) -> str:
     return next(name for n in count() if split_of(named_tape(name := f"{task.id} {n}")) == split)
 
 
-def _figures(report: Json, splits: dict[str, list[Task]]) -> Json:
+def _figures(report: Json) -> Json:
     analysis = report["analysis"]
     arms, cascade = analysis["arms"], analysis["baselines"]["verifier_cascade"]
     return {
@@ -125,7 +127,7 @@ def _figures(report: Json, splits: dict[str, list[Task]]) -> Json:
         # The paper serves whatever passes the check, and so is what this figure is about.
         "false_accept_rate": cascade["false_accept_rate"]["value"],
         "gated_false_accept_rate": report["false_accept_rate"],
-        "tasks": {split: len(tasks) for split, tasks in splits.items()},
+        "tasks": {split: facts["calls"] for split, facts in report["splits"].items()},
         "arms": arms,
         "verifier_cascade": cascade,
     }
