@@ -101,9 +101,11 @@ def main() -> None:
         with gzip.open(arguments.data / "real" / f"{name}.jsonl.gz") as file:
             records, before = [json.loads(line) for line in file], _BEFORE[name]
         with tempfile.TemporaryDirectory() as scratch:
-            draws = range(arguments.draws or 0)
-            drawn = [on_unseen_calls(records, before, seed, Path(scratch, str(seed))) for seed in draws]
-            results[name] = {"draws": drawn} if drawn else measure(records, before, Path(scratch))
+            if arguments.draws:
+                seeds = range(arguments.draws)
+                results[name] = {"draws": [on_unseen_calls(records, before, n, Path(scratch, str(n))) for n in seeds]}
+            else:
+                results[name] = measure(records, before, Path(scratch))
         print(json.dumps({name: results[name]}), flush=True)
     print(json.dumps(results))
 

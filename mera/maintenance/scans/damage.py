@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import orjson
@@ -104,6 +105,10 @@ class Scan:
             with suppress(orjson.JSONDecodeError, DamagedError):
                 if (report := orjson.loads(self._store.fetch(path).read_bytes())).get("cycles"):
                     yield report
+
+    def _from_copies(self, path: Path) -> tuple[Step, Step]:
+        """For a file whose copy in a backup is safe to use, however old it is."""
+        return partial(self._from_replica, path), partial(self._from_backup, path)
 
     def _from_replica(self, path: Path) -> str | None:
         with suppress(DamagedError):

@@ -24,7 +24,7 @@ class LakeScan(Scan):
         pins = {}
         for path in sorted({*store.list_replicated(lake.pin_path("").parent), *self._expected_pins()}):
             if problem := self._document_problem(path):
-                steps = partial(self._from_replica, path), partial(self._from_backup, path)
+                steps = self._from_copies(path)
                 yield self._damage(path, problem, *steps, last_resort=partial(self._give_up, path))
             with suppress(DamagedError):
                 pins[path] = store.load(Manifest, path) or Manifest()
@@ -78,7 +78,7 @@ class LakeScan(Scan):
                 path.unlink()  # Only this machine's copy, which is fetched again.
         elif key is not None or (head and head.redacted):
             problem = "is not a whole key" if store.listing(path) else "is missing"
-            steps = partial(self._from_replica, path), partial(self._from_backup, path)
+            steps = self._from_copies(path)
             yield self._damage(path, problem, *steps, last_resort=self._new_key)
 
     def _new_key(self) -> str:

@@ -112,8 +112,8 @@ class StoreScan(Scan):
         lineages = self._store.list_replicated(workload.lineage.path("").parent)
         for path in sorted({*lineages, *map(workload.lineage.path, states)}):
             if problem := self._document_problem(path):
-                steps = partial(self._from_replica, path), partial(self._from_backup, path)
-                yield self._damage(path, problem, *steps, last_resort=partial(self._give_up, path))
+                copies = self._from_copies(path)
+                yield self._damage(path, problem, *copies, last_resort=partial(self._give_up, path))
         mistakes = self._store.listing(workload.mistakes.path("").parent)
         for path in sorted({*mistakes, *map(workload.mistakes.path, states)}):
             if problem := self._document_problem(path):
@@ -151,7 +151,7 @@ class StoreScan(Scan):
         workload, ledger = self._workload, self._workload.ledger
         for path in ledger.entries():
             if problem := self._document_problem(path):
-                steps = partial(self._from_replica, path), partial(self._from_backup, path)  # An entry never changes.
+                steps = self._from_copies(path)  # An entry never changes.
                 yield self._damage(path, problem, *steps, partial(self._charge_every_tape, path))
         if lost := ledger.unrecorded():
             problem = f"lacks {lost:,} of the looks that the reports show"
@@ -161,7 +161,7 @@ class StoreScan(Scan):
             yield self._damage(path, problem, partial(self._from_replica, path), self._disable_all)
         path = workload.imported.path
         if problem := self._problem(path, workload.imported.read):
-            steps = partial(self._from_replica, path), partial(self._from_backup, path)  # The gate judges each anew.
+            steps = self._from_copies(path)  # The gate judges each anew.
             yield self._damage(path, problem, *steps, last_resort=self._import_none)
 
     def _import_none(self) -> str:
